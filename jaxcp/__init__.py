@@ -1,0 +1,24 @@
+"""Context parallelism for video diffusion: one forward pass, on any mesh."""
+
+from jaxcp.files import atomic_path, check_writable
+from jaxcp.kernels.hardware import free_memory, matmul_precision, resolve_dtype
+from jaxcp.messages import InputError, note, progress
+from jaxcp.parallel import Split, all_to_all, auto_mesh, broadcast, describe_mesh, make_mesh, split
+
+__all__ = [
+    "InputError",
+    "Split",
+    "all_to_all",
+    "atomic_path",
+    "auto_mesh",
+    "broadcast",
+    "check_writable",
+    "describe_mesh",
+    "free_memory",
+    "make_mesh",
+    "matmul_precision",
+    "note",
+    "progress",
+    "resolve_dtype",
+    "split",
+]

@@ -1,0 +1,92 @@
+"""Key tables: where each tensor of a checkpoint lives in a model. One table serves import and export."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+
+import numpy as np
+from flax import nnx
+
+from jaxcp.checkpoint.tensor import Tensors
+from jaxcp.messages import InputError
+from jaxcp.nn import Stack
+
+Renames = Sequence[tuple[str, str]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Key:
+    """Tensor `name`, of `shape` in the checkpoint, is `param[layer][rows]` of the model, reshaped."""
+
+    name: str
+    shape: tuple[int, ...]
+    param: tuple[str | int, ...]
+    layer: int | None = None  # its place in a `Stack`
+    rows: np.ndarray | None = None  # where its rows go, if the parameter is fused or permuted
+
+
+def rename(name: str, renames: Renames) -> str:
+    """Apply each (regular expression, replacement) in turn."""
+    for pattern, replacement in renames:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+@dataclasses.dataclass(frozen=True)
+class KeyTable:
+    """Every tensor that a model needs, and glob patterns for those known to be unused."""
+
+    keys: tuple[Key, ...]
+    unused: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, model: nnx.Module, unused: Iterable[str] = ()) -> "KeyTable":
+        """The table for a checkpoint that names and shapes its tensors as `model` does. The model may be abstract."""
+        return cls(tuple(_own_keys(model)), tuple(unused))
+
+    def renamed(self, renames: Renames) -> "KeyTable":
+        """The same table for a checkpoint that spells its names another way."""
+        return self.expanded(lambda key: [dataclasses.replace(key, name=rename(key.name, renames))])
+
+    def expanded(self, fn: Callable[[Key], Iterable[Key]]) -> "KeyTable":
+        """Replace each key by what `fn` makes of it: the way to fuse, permute or reshape."""
+        return dataclasses.replace(self, keys=tuple(new for key in self.keys for new in fn(key)))
+
+    def check(self, tensors: Tensors) -> None:
+        """Refuse a missing, misshapen or extra tensor. Reads no values."""
+        file = next(iter(tensors.values())).file if tensors else "the checkpoint"
+        if missing := [key.name for key in self.keys if key.name not in tensors]:
+            raise InputError(f"{file} lacks {_some(missing)}; it is incomplete or belongs to another model")
+        for key in self.keys:
+            if (found := tensors[key.name]).shape != key.shape:
+                raise InputError(
+                    f"{found.file}: {key.name} has shape {list(found.shape)} where the model needs "
+                    f"{list(key.shape)}; check that the weights and the config belong together"
+                )
+        known = {key.name for key in self.keys}
+        if extra := [name for name in tensors if name not in known and not self.is_unused(name)]:
+            raise InputError(
+                f"{tensors[extra[0]].file} holds {_some(extra)} that the model has no place for; "
+                "it belongs to a variant that jaxcp does not support"
+            )
+
+    def is_unused(self, name: str) -> bool:
+        """Whether the table knows `name` as a tensor that the model does without."""
+        return any(fnmatchcase(name, pattern) for pattern in self.unused)
+
+
+def _some(names: Sequence[str]) -> str:
+    return f"the tensor {names[0]}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def _own_keys(model: nnx.Module) -> Iterator[Key]:
+    stacks = {path: node.count for path, node in nnx.iter_modules(model) if isinstance(node, Stack)}
+    for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+        shape = tuple(param.get_value().shape)
+        stack = next((prefix for prefix in stacks if path[: len(prefix)] == prefix), None)
+        if stack is None:
+            yield Key(".".join(map(str, path)), shape, path)
+            continue
+        for layer in range(stacks[stack]):
+            yield Key(".".join(map(str, (*stack, layer, *path[len(stack) + 1 :]))), shape[1:], path, layer)

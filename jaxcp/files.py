@@ -1,0 +1,36 @@
+"""Outputs appear whole or not at all."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from jaxcp.messages import InputError
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Refuse an output path before any work is spent on it."""
+    folder = Path(path).absolute().parent
+    if not folder.is_dir():
+        raise InputError(f"cannot write {path}: the folder {folder} does not exist; create it or choose another path")
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror} in {folder}; choose another path") from error
+
+
+@contextmanager
+def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a scratch path to make a file or folder at. It replaces `path` only if the block finishes."""
+    check_writable(path)
+    path = Path(path).absolute()
+    scratch = Path(tempfile.mkdtemp(prefix=".jaxcp-partial-", dir=path.parent))
+    try:
+        yield (draft := scratch / path.name)
+        if draft.is_dir() and path.is_dir():  # a rename cannot replace a folder that holds anything
+            path.rename(scratch / f"{path.name}.old")
+        draft.replace(path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,41 @@
+"""Norms over the channel axis. They compute in float32 and return float32; the next product rounds once."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+
+def rms_norm(x: Float[Array, "*batch c"], eps: float = 1e-6) -> Float[Array, "*batch c"]:
+    """Scale to a root mean square of 1."""
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
+
+
+def layer_norm(x: Float[Array, "*batch c"], eps: float = 1e-6) -> Float[Array, "*batch c"]:
+    """Shift and scale to a mean of 0 and a variance of 1."""
+    x = x.astype(jnp.float32)
+    return rms_norm(x - x.mean(-1, keepdims=True), eps)
+
+
+class RMSNorm(nnx.Module):
+    """`rms_norm` with a learned scale."""
+
+    def __init__(self, channels: int, eps: float = 1e-6) -> None:
+        self.weight = nnx.Param(jnp.ones(channels, jnp.float32))
+        self.eps = eps
+
+    def __call__(self, x: Float[Array, "*batch c"]) -> Float[Array, "*batch c"]:
+        return rms_norm(x, self.eps) * self.weight[...]
+
+
+class LayerNorm(nnx.Module):
+    """`layer_norm` with a learned scale and shift."""
+
+    def __init__(self, channels: int, eps: float = 1e-6) -> None:
+        self.weight = nnx.Param(jnp.ones(channels, jnp.float32))
+        self.bias = nnx.Param(jnp.zeros(channels, jnp.float32))
+        self.eps = eps
+
+    def __call__(self, x: Float[Array, "*batch c"]) -> Float[Array, "*batch c"]:
+        return layer_norm(x, self.eps) * self.weight[...] + self.bias[...]

@@ -1,0 +1,26 @@
+"""Equal layers, stored as one so that they compile once."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import jax
+from flax import nnx
+
+Layer = TypeVar("Layer", bound=nnx.Module)
+Carry = TypeVar("Carry")
+
+
+class Stack(nnx.Module, Generic[Layer]):
+    """`count` layers whose weights share a leading axis. Checkpoints see them as a list."""
+
+    def __init__(self, make: Callable[[nnx.Rngs], Layer], count: int, rngs: nnx.Rngs) -> None:
+        self.layers = jax.vmap(lambda key: make(nnx.Rngs(key)))(jax.random.split(rngs.params(), count))
+        self.count = count
+
+    def scan(self, step: Callable[[Layer, Carry, Any], tuple[Carry, Any]], carry: Carry, xs: Any = None) -> Any:
+        """As `lax.scan`, with `step(layer, carry, x) -> (carry, y)`."""
+        return jax.lax.scan(lambda carry, pair: step(pair[0], carry, pair[1]), carry, (self.layers, xs))
+
+    def map(self, fn: Callable[[Layer], Any]) -> Any:
+        """`fn` of each layer, stacked."""
+        return self.scan(lambda layer, carry, _: (carry, fn(layer)), None)[1]

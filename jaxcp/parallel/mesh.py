@@ -1,0 +1,70 @@
+"""The device mesh and its four axes."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh
+
+from jaxcp.messages import InputError
+
+DATA, STAGE, RING, ULYSSES = AXES = ("data", "stage", "ring", "ulysses")
+CONTEXT = (RING, ULYSSES)  # `ulysses` is innermost, so that its all-to-all stays on the fastest links
+
+Devices = int | Sequence[jax.Device] | None
+
+
+def _devices(devices: Devices) -> list[jax.Device]:
+    if devices is not None and not isinstance(devices, int):
+        return list(np.ravel(np.asarray(devices)))
+    present = jax.devices()
+    if devices is not None and not 1 <= devices <= len(present):
+        raise InputError(f"asked for {devices} devices, but this machine has {len(present)}; use 1 to {len(present)}")
+    return present[:devices]
+
+
+def make_mesh(*, devices: Devices = None, **sizes: int) -> Mesh:
+    """Make a mesh from the sizes of `data`, `stage`, `ring` and `ulysses`. An axis that is not named has size 1.
+
+    With no sizes at all, every device goes to `ulysses`.
+    """
+    for name, size in sizes.items():
+        if name not in AXES:
+            raise InputError(f"unknown mesh axis {name!r}; the axes are {', '.join(AXES)}")
+        if not isinstance(size, int | np.integer) or size < 1:
+            raise InputError(f"mesh axis {name} has size {size}; use a whole number from 1 up")
+    chosen = _devices(devices)
+    shape = [(sizes or {ULYSSES: len(chosen)}).get(name, 1) for name in AXES]
+    needed = math.prod(shape)
+    if needed > len(chosen) or (devices is not None and needed != len(chosen)):
+        layout = ",".join(f"{name}={size}" for name, size in sizes.items())
+        raise InputError(
+            f"mesh {layout} needs {needed} devices, not {len(chosen)}; change the mesh or the device count"
+        )
+    return Mesh(np.asarray(chosen[:needed]).reshape(shape), AXES, axis_types=(AxisType.Explicit,) * len(AXES))
+
+
+def auto_mesh(*, heads: int, branches: int = 1, devices: Devices = None) -> Mesh:
+    """Lay devices out: guidance branches first, then the largest `ulysses` that divides the heads, the rest `ring`."""
+    chosen = _devices(devices)
+    data = math.gcd(branches, len(chosen))
+    ulysses = math.gcd(heads, len(chosen) // data)
+    return make_mesh(devices=chosen, data=data, ulysses=ulysses, ring=len(chosen) // data // ulysses)
+
+
+def describe_mesh(mesh: Mesh) -> str:
+    """The layout as `--mesh` spells it."""
+    return ",".join(f"{name}={size}" for name, size in mesh.shape.items() if size > 1) or "one device"
+
+
+def live_axes(names: str | Sequence[str] = CONTEXT) -> tuple[str, ...]:
+    """Those of `names` along which the current mesh has more than one device."""
+    shape = jax.sharding.get_abstract_mesh().shape
+    return tuple(name for name in ([names] if isinstance(names, str) else names) if shape.get(name, 1) > 1)
+
+
+def axis_size(names: str | Sequence[str] = CONTEXT) -> int:
+    """How many devices the current mesh has along `names` together."""
+    shape = jax.sharding.get_abstract_mesh().shape
+    return math.prod(shape[name] for name in live_axes(names))

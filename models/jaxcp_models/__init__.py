@@ -1,0 +1,1 @@
+"""The model zoo and the `jaxcp` command."""

@@ -1,0 +1,17 @@
+import os
+import tempfile
+from pathlib import Path
+
+# Tests compile far more than they compute, so they skip most of LLVM's optimisation and keep what they compile.
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(tempfile.gettempdir()) / "jaxcp-test-cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+
+import jax
+from hypothesis import HealthCheck, settings
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+settings.register_profile("quick", max_examples=8, deadline=None, derandomize=True, suppress_health_check=HealthCheck)
+settings.register_profile("exhaustive", settings.get_profile("quick"), max_examples=100)
+settings.load_profile("quick")

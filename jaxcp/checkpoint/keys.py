@@ -1,18 +1,21 @@
 """Key tables: where each tensor of a checkpoint lives in a model. One table serves import and export."""
 
 import dataclasses
+import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
 import numpy as np
 from flax import nnx
 
-from jaxcp.checkpoint.tensor import Tensors
+from jaxcp.checkpoint.tensor import Tensor, Tensors
 from jaxcp.messages import InputError
 from jaxcp.nn import Stack
 
 Renames = Sequence[tuple[str, str]]
+Place = tuple[tuple[str | int, ...], int | None]  # a parameter's path, and a layer of it
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,9 +74,50 @@ class KeyTable:
                 "it belongs to a variant that jaxcp does not support"
             )
 
+    def translate(self, tensors: Tensors, target: "KeyTable") -> dict[str, Tensor]:
+        """`tensors` as another table of the same model names, fuses and orders them. Lazy, and exact to the bit."""
+        sources = self.by_place()
+        return {key.name: _gather(key, sources[key.param, key.layer], tensors) for key in target.keys}
+
+    def by_place(self) -> dict[Place, list[Key]]:
+        """The keys that fill each parameter, or each layer of a stacked one."""
+        places = defaultdict(list)
+        for key in self.keys:
+            places[key.param, key.layer].append(key)
+        return dict(places)
+
     def is_unused(self, name: str) -> bool:
         """Whether the table knows `name` as a tensor that the model does without."""
         return any(fnmatchcase(name, pattern) for pattern in self.unused)
+
+
+def shared_rows(source: Key, target: Key) -> tuple[np.ndarray, np.ndarray]:
+    """Where the rows that two keys of one parameter have in common are, in the first and in the second."""
+    if source.rows is not None and target.rows is not None:
+        return np.intersect1d(source.rows, target.rows, assume_unique=True, return_indices=True)[1:]
+    if source.rows is not None:
+        return np.arange(len(source.rows)), source.rows
+    rows = np.arange(target.shape[0]) if target.rows is None else target.rows
+    return rows, np.arange(len(rows))
+
+
+def _gather(key: Key, sources: Sequence[Key], tensors: Tensors) -> Tensor:
+    for source in sources:
+        if np.array_equal(source.rows, key.rows):  # type: ignore[arg-type]
+            return tensors[source.name].reshape(key.shape)
+    moves = [(tensors[source.name], *shared_rows(source, key)) for source in sources]
+    moves = [move for move in moves if len(move[1])]
+    width = math.prod(key.shape) // sum(len(rows) for _, rows, _ in moves)
+    dtypes = {np.dtype(tensor.dtype) for tensor, _, _ in moves}
+    dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
+
+    def read() -> np.ndarray:
+        value = np.empty(key.shape, dtype)
+        for tensor, taken, put in moves:
+            value.reshape(-1, width)[put] = tensor.read().reshape(-1, width)[taken]
+        return value
+
+    return Tensor(key.shape, dtype, read, moves[0][0].file)
 
 
 def _some(names: Sequence[str]) -> str:

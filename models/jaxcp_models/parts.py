@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxcp.checkpoint import KeyTable, Tensors, abstract, load_weights
+from jaxcp.checkpoint import KeyTable, Repo, Tensors, abstract, load_weights
 
 Layout = Literal["original", "diffusers"]  # for an encoder, "diffusers" means transformers' names
 Settings = Mapping[str, Any]  # what a config.json holds
@@ -60,10 +61,25 @@ class Part(Generic[C]):
         part.table.check(tensors)
         return part
 
+    @classmethod
+    def find(cls, kind: type[C], repo: Repo, *patterns: str) -> "Part[C] | None":
+        """The part in the files of the first glob that matches, read with the config.json beside them."""
+        for pattern in patterns:
+            if shards := repo.shards(pattern):
+                settings = repo.json(str(PurePosixPath(shards[0]).with_name("config.json")))
+                return cls.read(kind, repo.tensors(pattern), settings)
+        return None
+
     @functools.cached_property
     def table(self) -> KeyTable:
         """The key table of this part's layout."""
         return self.config.keys(self.layout)
+
+    def in_layout(self, layout: Layout) -> "Part[C]":
+        """The same weights, bit for bit, as `layout` names and arranges them. Nothing is read yet."""
+        if layout == self.layout:
+            return self
+        return Part(self.config, self.table.translate(self.tensors, self.config.keys(layout)), layout)
 
     def load(self, mesh: Mesh | None, dtype: DTypeLike, label: str | None = None) -> Any:
         """Stream the weights to the mesh's devices and return the network."""

@@ -1,0 +1,152 @@
+"""PyTorch's own files, read without PyTorch. The pickle inside can make dicts and inert records, and nothing else."""
+
+import collections
+import io
+import math
+import mmap
+import pickle
+import pickletools
+import struct
+import zipfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxcp.checkpoint.safetensors import DTYPES
+from jaxcp.checkpoint.tensor import Tensor, are_sizes, cut_off, damaged, mapped, one_line
+from jaxcp.messages import InputError
+
+_TYPES = {
+    "torch.DoubleStorage": "F64",
+    "torch.FloatStorage": "F32",
+    "torch.HalfStorage": "F16",
+    "torch.BFloat16Storage": "BF16",
+    "torch.LongStorage": "I64",
+    "torch.IntStorage": "I32",
+    "torch.ShortStorage": "I16",
+    "torch.CharStorage": "I8",
+    "torch.ByteStorage": "U8",
+    "torch.BoolStorage": "BOOL",
+    "torch.storage.UntypedStorage": "U8",
+    "torch.float8_e4m3fn": "F8_E4M3",
+    "torch.float8_e5m2": "F8_E5M2",
+}
+_WRAPPERS = ("state_dict", "module", "model")  # where training scripts put the weights
+
+Spans = dict[str, tuple[int, int]]  # the offset and size in bytes of each storage
+
+
+class _View(NamedTuple):
+    storage: str
+    code: str
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, path: Path, data: bytes) -> None:
+        super().__init__(io.BytesIO(data))
+        self.path = path
+        self.storages: dict[str, str] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        match f"{module}.{name}":
+            case "collections.OrderedDict":
+                return collections.OrderedDict
+            case "torch._utils._rebuild_tensor_v2":
+                return lambda storage, offset, shape, strides, *_: _View(*storage, offset, shape, strides)
+            case "torch._utils._rebuild_tensor_v3":
+                return lambda storage, *args: _View(storage[0], args[5], *args[:3])
+            case "torch._utils._rebuild_parameter":
+                return lambda data, *_: data
+            case known if known in _TYPES:
+                return _TYPES[known]
+        raise InputError(
+            f"{self.path} asks to run {one_line(f'{module}.{name}')}, and jaxcp runs no code from a checkpoint; "
+            "use a safetensors copy, or a file that holds a plain state dict"
+        )
+
+    def persistent_load(self, pid: Any) -> tuple[str, str]:
+        _, code, key, *_ = pid
+        self.storages[key] = code
+        return key, code
+
+
+def read_pth(path: Path) -> dict[str, Tensor]:
+    """The tensors of a state dict that `torch.save` wrote."""
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            state, spans = _read_zip(path, data) if data[:2] == b"PK" else _read_legacy(path, data)
+        for wrapper in _WRAPPERS:
+            if isinstance(state, dict) and isinstance(state.get(wrapper), dict):
+                state = state[wrapper]
+        views = state.items() if isinstance(state, dict) else ()
+        return {str(name): _tensor(path, name, view, spans) for name, view in views if isinstance(view, _View)}
+    except InputError:
+        raise
+    except Exception as error:  # a broken pickle or zip file can raise nearly anything
+        raise damaged(path, f"it is not a whole PyTorch file ({type(error).__name__}: {error})") from error
+
+
+def _unpickle(path: Path, data: mmap.mmap) -> tuple[Any, dict[str, str]]:
+    """The pickle at the current position, and the type of each storage that it names."""
+    start = data.tell()
+    # The unpickler allocates whatever a length or an index asks for, so walk the opcodes first.
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):  # type: ignore[arg-type]
+        if opcode.name.endswith("PUT") and int(argument or 0) > count + 1:
+            raise damaged(path, "its pickle points outside itself")
+    unpickler = _Unpickler(path, data[start : data.tell()])
+    return unpickler.load(), unpickler.storages
+
+
+def _read_zip(path: Path, data: mmap.mmap) -> tuple[Any, Spans]:
+    if not zipfile.is_zipfile(path):  # the table of contents comes last
+        raise cut_off(path)
+    spans = {}
+    with zipfile.ZipFile(path) as archive:
+        for entry in archive.infolist():
+            if entry.compress_type != zipfile.ZIP_STORED:
+                raise InputError(f"{path} is a compressed archive, not a PyTorch file; unpack it first")
+            start = entry.header_offset + 30 + sum(struct.unpack_from("<HH", data, entry.header_offset + 26))
+            if start + entry.file_size > len(data):
+                raise cut_off(path, start + entry.file_size)
+            name = entry.filename.partition("/")[2]
+            if name == "data.pkl":
+                archive.read(entry)  # checks its CRC
+            spans[name.removeprefix("data/")] = start, entry.file_size
+    if "byteorder" in spans and data[spans["byteorder"][0]] == ord("b"):
+        raise InputError(f"{path} was written on a big-endian machine; use a safetensors copy")
+    data.seek(spans["data.pkl"][0])
+    return _unpickle(path, data)[0], spans
+
+
+def _read_legacy(path: Path, data: mmap.mmap) -> tuple[Any, Spans]:
+    """Before PyTorch 1.6: five pickles, then each storage behind its length."""
+    _magic, _protocol, _system, (state, codes), (keys, _) = (_unpickle(path, data) for _ in range(5))
+    spans, end = {}, data.tell()
+    for key in keys:
+        size = int.from_bytes(data[end : end + 8], "little") * DTYPES[codes[key]].itemsize
+        spans[key] = end + 8, size
+        if (end := end + 8 + size) > len(data):
+            raise cut_off(path, end)
+    return state, spans
+
+
+def _tensor(path: Path, name: str, view: _View, spans: Spans) -> Tensor:
+    dtype, (start, size) = DTYPES[view.code], spans[view.storage]
+    if not (are_sizes(view.shape) and are_sizes(view.strides) and are_sizes([view.offset])):
+        raise damaged(path, f"{name} has no valid shape")
+    count = math.prod(view.shape)
+    reach = count and 1 + sum((length - 1) * step for length, step in zip(view.shape, view.strides, strict=True))
+    if max(count, view.offset + reach) * dtype.itemsize > size:
+        raise damaged(path, f"the shape of {name} reaches outside its place in the file")
+    flat = mapped(path, start + view.offset * dtype.itemsize, [reach], dtype)
+    strides = [step * dtype.itemsize for step in view.strides]
+    return Tensor(
+        tuple(view.shape),
+        dtype,
+        lambda: np.ndarray(view.shape, dtype, flat.read().view(np.uint8), 0, strides),
+        flat.file,
+    )

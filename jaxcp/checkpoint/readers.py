@@ -1,0 +1,72 @@
+"""Opening a file of weights or settings, whatever its name says, and saying what is wrong with a bad one."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from jaxcp.checkpoint.pth import read_pth
+from jaxcp.checkpoint.safetensors import read_safetensors
+from jaxcp.checkpoint.tensor import Tensor, cut_off, damaged, one_line
+from jaxcp.messages import InputError
+
+
+def read_tensors(*paths: str | os.PathLike[str]) -> dict[str, Tensor]:
+    """The tensors of safetensors and PyTorch files, unread. Several files are the shards of one checkpoint."""
+    merged: dict[str, Tensor] = {}
+    for path in map(Path, paths):
+        for name, tensor in read_file(path)[0].items():
+            if name in merged:
+                raise InputError(f"{merged[name].file} and {path} both hold {name}; keep one copy of the weights")
+            merged[name] = tensor
+    return merged
+
+
+def read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """One file's tensors and metadata."""
+    head = _head(path)
+    metadata: dict[str, Any] = {}
+    if head[8:9] == b"{":
+        tensors, metadata = read_safetensors(path)
+    elif head.startswith((b"PK\x03\x04", b"\x80")):
+        tensors = read_pth(path)
+    elif len(head) <= 8:
+        raise cut_off(path)
+    else:
+        raise InputError(f"{path} is not a safetensors, PyTorch or GGUF file; check the path, or download it again")
+    if not tensors:
+        raise InputError(f"{path} holds no named tensors; give a file of weights")
+    for name, tensor in tensors.items():
+        if not name.isprintable() or (not tensor.nbytes and any(size >= 2**31 for size in tensor.shape)):
+            raise damaged(path, f"the tensor {one_line(name)} has no valid name or shape")
+    return tensors, metadata
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object, with or without a byte-order mark."""
+    _head(path)
+    try:
+        settings = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({one_line(error)}); mend it or download it again") from error
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} does not hold a JSON object; mend it or download it again")
+    return settings
+
+
+def _head(path: Path) -> bytes:
+    """The first bytes of a file, unless it is one of the things that a failed download leaves."""
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a file; give the path of the file itself")
+        with path.open("rb") as file:
+            head = file.read(256)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
+    if not head:
+        raise InputError(f"{path} is empty; download it again")
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")
+    if head.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
+        raise InputError(f"{path} is an HTML page; download the file itself (a /resolve/ link, not a /blob/ one)")
+    return head

@@ -1,0 +1,84 @@
+"""What the encoders share: running a layer at a time, dense attention, and reading sizes off a checkpoint."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from einops import rearrange
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+import jaxcp
+from jaxcp.checkpoint import KeyTable, Tensors, load_weights
+from jaxcp_models.parts import Part, abstract_model
+
+
+@contextmanager
+def one_device(mesh: Mesh | None) -> Iterator[Mesh]:
+    """Compute on this process's first device of `mesh`. Moving the weights is the cost, and more would add to it."""
+    single = jaxcp.make_mesh(devices=(jax.local_devices() if mesh is None else mesh.local_devices)[:1])
+    with jax.set_mesh(single):
+        yield single
+
+
+def load_module(part: Part[Any], name: str, mesh: Mesh, dtype: DTypeLike, layer: int | None = None) -> Any:
+    """The submodule `name` of a network, or one layer of it if it is a `Stack`. No other tensor is read."""
+    module, path = getattr(abstract_model(part.config, dtype), name), [name]
+    if layer is not None:
+        module = jax.tree.map(lambda stacked: jax.ShapeDtypeStruct(stacked.shape[1:], stacked.dtype), module.layers)
+        path.append("layers")
+    keys = tuple(
+        dataclasses.replace(key, param=key.param[len(path) :], layer=None)
+        for key in part.table.keys
+        if key.param[0] == name and key.layer == layer
+    )
+    return load_weights(module, KeyTable(keys), {key.name: part.tensors[key.name] for key in keys}, mesh)
+
+
+@jax.jit
+def apply(module: Callable[..., Array], *args: Any) -> Array:
+    """Call a module. All the layers of a stack share one compiled program."""
+    return module(*args)
+
+
+def attend(
+    q: Float[Array, "n d"], k: Float[Array, "n d"], v: Float[Array, "n d"], heads: int, scale: float, bias: Any = 0.0
+) -> Float[Array, "n d"]:
+    """Attention over a few hundred tokens, with a bias on the logits, which `jaxcp.attention` does not take."""
+    q, k, v = (rearrange(x, "n (h c) -> h n c", h=heads) for x in (q, k, v))
+    precision = jaxcp.matmul_precision(q.dtype)
+    logits = jnp.einsum("hqc,hkc->hqk", q, k, precision=precision, preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(logits * scale + bias).astype(v.dtype)
+    return rearrange(jnp.einsum("hqk,hkc->hqc", weights, v, precision=precision), "h n c -> n (h c)")
+
+
+def check_finite(features: np.ndarray, part: Part[Any]) -> np.ndarray:
+    """Refuse an encoder's output if it holds NaN or infinity."""
+    if not np.isfinite(features).all():
+        raise jaxcp.InputError(f"{file_of(part.tensors)} gives values that are not finite; download it again")
+    return features
+
+
+def file_of(tensors: Tensors) -> str:
+    """The file to name in a message."""
+    return next((tensor.file for tensor in tensors.values()), "the checkpoint")
+
+
+def shape_of(tensors: Tensors, name: str, axes: int, network: str) -> tuple[int, ...]:
+    """The shape of a tensor that every checkpoint of `network` has."""
+    if name not in tensors or len(tensors[name].shape) != axes or 0 in tensors[name].shape:
+        raise jaxcp.InputError(
+            f"{file_of(tensors)} lacks the {axes}-axis tensor {name}; it is incomplete or is not {network}"
+        )
+    return tensors[name].shape
+
+
+def count_layers(tensors: Tensors, stack: str) -> int:
+    """One more than the largest index after `stack` in any name, so that a gap shows as missing tensors."""
+    return 1 + max(int(found[1]) for name in tensors if (found := re.match(rf"{re.escape(stack)}\.(\d+)\.", name)))

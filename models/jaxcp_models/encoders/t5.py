@@ -1,0 +1,176 @@
+"""The encoder of T5 v1.1, flan-T5 and umT5."""
+
+import dataclasses
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+import jaxcp
+from jaxcp.checkpoint import KeyTable, Tensors, rename
+from jaxcp.nn import Linear, RMSNorm, Stack, random_weight
+from jaxcp_models.encoders.layers import attend, count_layers, file_of, shape_of
+from jaxcp_models.parts import Layout, Settings, abstract_model
+
+_ORIGINAL = (
+    (r"token_embedding$", "token_embedding.weight"),
+    (r"pos_embedding$", "pos_embedding.embedding.weight"),
+    (r"ffn\.gate", "ffn.gate.0"),
+)
+_TRANSFORMERS = (
+    (r"^norm\.", "encoder.final_layer_norm."),
+    (r"^blocks", "encoder.block"),
+    (r"pos_embedding$", "attn.relative_attention_bias.weight"),
+    (r"\.norm1", ".layer.0.layer_norm"),
+    (r"\.attn", ".layer.0.SelfAttention"),
+    (r"\.norm2", ".layer.1.layer_norm"),
+    (r"\.ffn\.gate", ".layer.1.DenseReluDense.wi_0"),
+    (r"\.ffn\.fc1", ".layer.1.DenseReluDense.wi_1"),
+    (r"\.ffn\.fc2", ".layer.1.DenseReluDense.wo"),
+)
+_TIED = ("shared.weight", "encoder.embed_tokens.weight")  # one tensor; a file holds either name or both
+
+
+@dataclasses.dataclass(frozen=True)
+class T5Config:
+    """The defaults are umT5-XXL's."""
+
+    kind: ClassVar[str] = "t5"
+
+    vocab: int = 256384
+    dim: int = 4096
+    ffn_dim: int = 10240
+    heads: int = 64
+    head_dim: int = 64
+    layers: int = 24
+    buckets: int = 32
+    max_distance: int = 128
+    shared_bias: bool = False  # T5 has one table of position biases; umT5 has one in every block
+    eps: float = 1e-6
+    tied_name: str = dataclasses.field(default=_TIED[0], compare=False, repr=False)
+
+    @classmethod
+    def read(cls, tensors: Tensors, settings: Settings) -> tuple[Self, Layout]:
+        """Sizes come from shapes. Only settings that T5 alone has are read, as a DiT's config.json may lie nearby."""
+        layout: Layout = "diffusers" if any(name.startswith("encoder.") for name in tensors) else "original"
+        tied_name = next((name for name in _TIED if name in tensors), _TIED[0])
+        if layout == "original":
+            shared_bias = "pos_embedding.embedding.weight" in tensors
+        else:
+            shared_bias = sum(name.startswith("encoder.") and "relative_attention" in name for name in tensors) == 1
+        renames = cls(shared_bias=shared_bias, tied_name=tied_name)._renames(layout)
+
+        def shape(name: str) -> tuple[int, ...]:
+            return shape_of(tensors, rename(name, renames), 2, "a T5 v1.1 or umT5 encoder")
+
+        (vocab, dim), (buckets, heads) = shape("token_embedding"), shape("blocks.0.pos_embedding")
+        if (mlp := settings.get("feed_forward_proj", "gated-gelu")) != "gated-gelu":
+            raise jaxcp.InputError(f"{file_of(tensors)} has a {mlp} MLP; use a gated-gelu one: T5 v1.1 or umT5")
+        config = cls(
+            vocab=vocab,
+            dim=dim,
+            ffn_dim=shape("blocks.0.ffn.gate.weight")[0],
+            heads=heads,
+            head_dim=shape("blocks.0.attn.q.weight")[0] // heads,
+            layers=count_layers(tensors, rename("blocks", renames)),
+            buckets=buckets,
+            max_distance=settings.get("relative_attention_max_distance", cls.max_distance),
+            shared_bias=shared_bias,
+            eps=settings.get("layer_norm_epsilon", cls.eps),
+            tied_name=tied_name,
+        )
+        return config, layout
+
+    def settings(self, layout: Layout) -> dict[str, Any]:
+        """transformers' config.json, in either layout: Wan's has none of its own."""
+        return {
+            "architectures": ["T5EncoderModel" if self.shared_bias else "UMT5EncoderModel"],
+            "model_type": "t5" if self.shared_bias else "umt5",
+            "vocab_size": self.vocab,
+            "d_model": self.dim,
+            "d_ff": self.ffn_dim,
+            "num_heads": self.heads,
+            "d_kv": self.head_dim,
+            "num_layers": self.layers,
+            "relative_attention_num_buckets": self.buckets,
+            "relative_attention_max_distance": self.max_distance,
+            "feed_forward_proj": "gated-gelu",
+            "layer_norm_epsilon": self.eps,
+        }
+
+    def build(self, dtype: DTypeLike, rngs: nnx.Rngs) -> "T5":
+        """The network, with random weights."""
+        return T5(self, dtype, rngs)
+
+    def keys(self, layout: Layout) -> KeyTable:
+        """With `shared_bias`, every block reads the same tensor into its own table."""
+        unused = () if layout == "original" else ("decoder.*", "lm_head.*", *(set(_TIED) - {self.tied_name}))
+        return KeyTable.of(abstract_model(self), unused).renamed(self._renames(layout))
+
+    def _renames(self, layout: Layout) -> list[tuple[str, str]]:
+        owner = "" if layout == "original" else "blocks.0."
+        shared = [(r"blocks\.\d+\.(?=pos_embedding)", owner)] if self.shared_bias else []
+        return [
+            *shared,
+            *(_ORIGINAL if layout == "original" else (("token_embedding", self.tied_name), *_TRANSFORMERS)),
+        ]
+
+
+def relative_buckets(length: int, buckets: int, max_distance: int) -> Int[np.ndarray, "offsets"]:
+    """The row of the bias table for each key-minus-query offset, from `1 - length` to `length - 1`."""
+    offset = np.arange(1 - length, length)
+    distance, half, exact = np.abs(offset), buckets // 2, buckets // 4
+    # Distances such as 16 and 32 lie exactly on a bucket's edge, and must not be rounded to just below it.
+    far = np.log(np.maximum(distance, 1) / exact) / np.log(max_distance / exact) * (half - exact) + 1e-9
+    return half * (offset > 0) + np.where(distance < exact, distance, np.minimum(exact + far.astype(int), half - 1))
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: T5Config, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        inner = config.heads * config.head_dim
+        self.q, self.k, self.v = (Linear(config.dim, inner, bias=False, dtype=dtype, rngs=rngs) for _ in "qkv")
+        self.o = Linear(inner, config.dim, bias=False, dtype=dtype, rngs=rngs)
+
+    def __call__(self, x: Float[Array, "n d"], bias: Float[Array, "h n n"]) -> Float[Array, "n d"]:
+        return self.o(attend(self.q(x), self.k(x), self.v(x), heads=len(bias), scale=1.0, bias=bias))
+
+
+class GatedMLP(nnx.Module):
+    def __init__(self, config: T5Config, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.gate = Linear(config.dim, config.ffn_dim, bias=False, dtype=dtype, rngs=rngs)
+        self.fc1 = Linear(config.dim, config.ffn_dim, bias=False, dtype=dtype, rngs=rngs)
+        self.fc2 = Linear(config.ffn_dim, config.dim, bias=False, dtype=dtype, rngs=rngs)
+
+    def __call__(self, x: Float[Array, "n d"]) -> Float[Array, "n d"]:
+        return self.fc2(jax.nn.gelu(self.gate(x).astype(jnp.float32), approximate=True) * self.fc1(x))
+
+
+class Block(nnx.Module):
+    """Self-attention with a learned bias for each distance, then a gated MLP."""
+
+    def __init__(self, config: T5Config, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.norm1, self.norm2 = RMSNorm(config.dim, config.eps), RMSNorm(config.dim, config.eps)
+        self.attn, self.ffn = Attention(config, dtype, rngs), GatedMLP(config, dtype, rngs)
+        self.pos_embedding = random_weight((config.buckets, config.heads), 1, jnp.float32, rngs)
+        self.max_distance = config.max_distance
+
+    def __call__(self, x: Float[Array, "n d"], tokens: Int[Array, ""]) -> Float[Array, "n d"]:
+        """Rows from `tokens` on are padding."""
+        table, position = self.pos_embedding[...], jnp.arange(len(x))
+        by_offset = table[relative_buckets(len(x), len(table), self.max_distance)].T
+        bias = by_offset[:, position - position[:, None] + len(x) - 1]
+        x = x + self.attn(self.norm1(x), jnp.where(position < tokens, bias, jnp.finfo(jnp.float32).min))
+        return x + self.ffn(self.norm2(x))
+
+
+class T5(nnx.Module):
+    """The weights: token embedding, blocks, final norm. `TextEncoder` runs them without ever holding them all."""
+
+    def __init__(self, config: T5Config, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.token_embedding = random_weight((config.vocab, config.dim), 1, dtype, rngs)
+        self.blocks = Stack(lambda rngs: Block(config, dtype, rngs), config.layers, rngs)
+        self.norm = RMSNorm(config.dim, config.eps)

@@ -1,0 +1,172 @@
+"""Writing frames to a file as they come."""
+
+import itertools
+import json
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, UInt8
+from PIL import GifImagePlugin, Image, PngImagePlugin
+
+import jaxcp
+
+Clip = Float[Array | np.ndarray, "t h w c"]
+Frames = Iterator[Float[np.ndarray, "h w c"]]
+
+_BT709 = 1  # FFmpeg's number for this matrix, these primaries and this transfer curve
+_LIMITED_RANGE = 1
+
+
+def check_output(path: str | os.PathLike[str], frames: int | None = None) -> None:
+    """Refuse a path that `save_video` could not write `frames` frames to, before any work is spent on them."""
+    suffix = Path(path).suffix.lower()
+    if os.path.isdir(path) or os.fspath(path).endswith(os.sep):  # noqa: PTH112 (Path's raises on a name too long)
+        raise jaxcp.InputError(f"cannot write {path}: it is a folder; name a file, such as {Path(path, 'video.mp4')}")
+    if suffix not in _WRITERS:
+        raise jaxcp.InputError(f"cannot write {path}: unknown kind of file; end its name in {', '.join(_WRITERS)}")
+    if suffix == ".png" and frames not in (None, 1):
+        raise jaxcp.InputError(f"cannot write {frames} frames to {path}: a .png holds one; use .mp4, .gif or .npy")
+    if len(os.fsencode(Path(path).name)) > 255:
+        raise jaxcp.InputError(f"cannot write {path}: the name is too long; keep it under 256 bytes")
+    jaxcp.check_writable(path)
+
+
+def save_video(
+    video: Clip | Iterable[Clip],
+    path: str | os.PathLike[str],
+    *,
+    fps: float = 16,
+    metadata: Mapping[str, Any] | None = None,
+) -> None:
+    """Write `[T, H, W, 3]` frames in [-1, 1], or an iterable of such chunks, to a .mp4, .gif, .png or .npy file.
+
+    The file appears only once it is whole. `metadata` becomes its comment, as JSON. A .npy has no comment, keeps the
+    values unclipped in float32, and takes any number of channels.
+    """
+    check_output(path)
+    if not isinstance(fps, numbers.Real) or not 0.01 <= float(fps) <= 1000:
+        raise jaxcp.InputError(f"cannot write {path} at {fps!r} frames a second; give a number from 0.01 to 1000")
+    comment = "" if metadata is None else _as_json(metadata)
+    suffix = Path(path).suffix.lower()
+    frames = _frames([video] if hasattr(video, "shape") else video, path, rgb=suffix != ".npy")
+    with jaxcp.atomic_path(path) as draft:
+        _WRITERS[suffix](frames, draft, Fraction(float(fps)).limit_denominator(1001), comment)
+
+
+def _as_json(metadata: Mapping[str, Any]) -> str:
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    text = json.dumps(dict(metadata), ensure_ascii=False, default=plain)
+    return text.encode("utf-8", "backslashreplace").decode()  # a lone surrogate becomes its JSON escape
+
+
+def _frames(chunks: Iterable[Any], path: str | os.PathLike[str], rgb: bool) -> Frames:
+    """Every frame of every chunk, checked, as float32."""
+    count, shape = 0, None
+    for chunk in map(np.asarray, chunks):
+        floating = jnp.issubdtype(chunk.dtype, jnp.floating)
+        if chunk.ndim != 4 or 0 in chunk.shape[1:] or not floating or (rgb and chunk.shape[3] != 3):
+            raise jaxcp.InputError(
+                f"cannot write {chunk.dtype} {list(chunk.shape)} to {path}; "
+                f"give floats in [-1, 1] shaped [frames, height, width, {3 if rgb else 'channels'}]"
+            )
+        if chunk.shape[1:] != (shape := shape or chunk.shape[1:]):
+            raise jaxcp.InputError(
+                f"cannot write {path}: frame {count} is {list(chunk.shape[1:])} after {list(shape)}; use one size"
+            )
+        for frame in chunk:
+            if not np.isfinite(frame := np.asarray(frame, np.float32)).all():
+                raise jaxcp.InputError(
+                    f"cannot write {path}: frame {count} holds NaN or infinity; check the weights, or compute in fp32"
+                )
+            count += 1
+            yield frame
+    if not count:
+        raise jaxcp.InputError(f"cannot write {path}: there are no frames; give at least one")
+
+
+def to_bytes(pixels: Float[np.ndarray, "*shape"]) -> UInt8[np.ndarray, "*shape"]:
+    """[-1, 1] to the nearest of 0..255."""
+    return np.rint((np.clip(pixels, -1, 1) + 1) * 127.5).astype(np.uint8)
+
+
+def _write_mp4(frames: Frames, path: Path, fps: Fraction, comment: str) -> None:
+    import av
+    from av.video.reformatter import Interpolation, VideoReformatter
+
+    first = next(frames)
+    height, width = (size + size % 2 for size in first.shape[:2])
+    if (height, width) != first.shape[:2]:
+        jaxcp.note(f"H.264 needs even sides, so the last row or column is repeated to make {width}x{height}")
+    with av.open(path, "w", format="mp4", options={"movflags": "+faststart"}) as file:
+        if comment:
+            file.metadata["comment"] = comment
+        stream = file.add_stream("libx264", rate=fps, options={"crf": "16"})
+        stream.height, stream.width, stream.pix_fmt = height, width, "yuv420p"
+        # Untagged, a player guesses the matrix from the size, and a wrong guess shifts every colour.
+        codec = stream.codec_context
+        codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+        codec.color_range = _LIMITED_RANGE
+        reformatter = VideoReformatter()
+        for frame in itertools.chain([first], frames):
+            padding = (0, height - frame.shape[0]), (0, width - frame.shape[1]), (0, 0)
+            yuv = reformatter.reformat(
+                av.VideoFrame.from_ndarray(np.pad(to_bytes(frame), padding, "edge"), format="rgb24"),
+                format="yuv420p",
+                dst_colorspace=_BT709,
+                dst_color_range=_LIMITED_RANGE,
+                interpolation=Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP,
+            )
+            file.mux(stream.encode(yuv))
+        file.mux(stream.encode())
+
+
+def _write_gif(frames: Frames, path: Path, fps: Fraction, comment: str) -> None:
+    """Pillow's `save` would hold the whole clip and merge equal frames, so the blocks are written one by one."""
+    if fps > 50:
+        jaxcp.note("a .gif plays at 50 frames a second at most, so this one will be slower than asked")
+    ticks = max(100 / fps, Fraction(2))  # a GIF counts hundredths of a second
+    with path.open("wb") as file:
+        for index, frame in enumerate(frames):
+            image = Image.fromarray(to_bytes(frame)).quantize()
+            if index == 0:
+                file.writelines(GifImagePlugin.getheader(image.copy(), info={"loop": 0, "comment": comment})[0])
+            delay = math.floor((index + 1) * ticks) - math.floor(index * ticks)
+            file.writelines(GifImagePlugin.getdata(image, duration=10 * delay, include_color_table=True))
+        file.write(b";")
+
+
+def _write_png(frames: Frames, path: Path, fps: Fraction, comment: str) -> None:
+    frame = next(frames)
+    if next(frames, None) is not None:
+        raise jaxcp.InputError(f"cannot write several frames to {path.name}: a .png holds one; use .mp4, .gif or .npy")
+    text = PngImagePlugin.PngInfo()
+    if comment:
+        text.add_itxt("comment", comment)
+    Image.fromarray(to_bytes(frame)).save(path, "PNG", pnginfo=text)
+
+
+def _write_npy(frames: Frames, path: Path, fps: Fraction, comment: str) -> None:
+    first = next(frames)
+    header = {"descr": "<f4", "fortran_order": False, "shape": (0, *first.shape)}
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        written = sum(file.write(frame.astype("<f4").tobytes()) for frame in itertools.chain([first], frames))
+        file.seek(0)  # NumPy leaves room in the header for the first axis to grow
+        np.lib.format.write_array_header_1_0(file, header | {"shape": (written // first.nbytes, *first.shape)})
+
+
+_WRITERS: dict[str, Callable[[Frames, Path, Fraction, str], None]] = {
+    ".mp4": _write_mp4,
+    ".gif": _write_gif,
+    ".png": _write_png,
+    ".npy": _write_npy,
+}

@@ -4,13 +4,17 @@ from jaxcp.files import atomic_path, check_writable
 from jaxcp.kernels.hardware import free_memory, matmul_precision, resolve_dtype
 from jaxcp.messages import InputError, note, progress
 from jaxcp.parallel import Split, all_to_all, auto_mesh, broadcast, describe_mesh, make_mesh, split
+from jaxcp.parallel.attention import attention, shard_attention
+from jaxcp.parallel.spans import block_causal
 
 __all__ = [
     "InputError",
     "Split",
     "all_to_all",
     "atomic_path",
+    "attention",
     "auto_mesh",
+    "block_causal",
     "broadcast",
     "check_writable",
     "describe_mesh",
@@ -20,5 +24,6 @@ __all__ = [
     "note",
     "progress",
     "resolve_dtype",
+    "shard_attention",
     "split",
 ]

@@ -1,0 +1,77 @@
+"""Compiling for H100s that are not there."""
+
+import functools
+import importlib.util
+
+import jax
+from jax.experimental import topologies
+from jax.sharding import NamedSharding, PartitionSpec
+
+import jaxcp
+from tests.support import unavailable
+
+# The card's published figures, as openxla/xla records them.
+_CARD = {
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "device_memory_size": 84942979072,
+    "memory_bandwidth": 3352320000000,
+    "l2_cache_size": 52428800,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "shared_memory_per_block": 49152,
+    "shared_memory_per_block_optin": 232448,
+    "shared_memory_per_core": 233472,
+    "registers_per_block_limit": 65536,
+    "registers_per_core_limit": 65536,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 65535,
+    "block_dim_limit_z": 65535,
+}
+GIB = 2**30
+
+
+@functools.cache
+def _devices():
+    figures = " ".join(f"{name}: {value}" for name, value in _CARD.items())
+    config = (
+        'platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" dnn_version_info { major: 9 minor: 10 } '
+        "gpu_device_info { cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES } "
+        f"{figures} }}"
+    )
+    return topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x8").devices
+
+
+def h100_mesh(**sizes):
+    """A mesh of up to 8 absent H100s; one with no arguments."""
+    if not importlib.util.find_spec("jax_plugins") or not importlib.util.find_spec("jax_plugins.xla_cuda13"):
+        unavailable("compiling for an H100 needs the `h100` extra")
+    count = functools.reduce(int.__mul__, sizes.values(), 1)
+    return jaxcp.make_mesh(devices=_devices()[:count], **sizes)
+
+
+def on(mesh, tree):
+    """The shapes of a pytree, whole on every device of `mesh`."""
+    sharding = NamedSharding(mesh, PartitionSpec())
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
+def compile_for(mesh, fn, *args, **jit_options):
+    """Compile `fn` for `mesh`. The arguments need only shapes and dtypes; those with a mesh of their own keep it."""
+
+    def placed(x):
+        return x if getattr(getattr(x, "sharding", None), "mesh", None) == mesh else on(mesh, x)
+
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        traced = jax.jit(fn, **jit_options).trace(*jax.tree.map(placed, args))
+        return traced.lower(lowering_platforms=("cuda",)).compile()
+
+
+def peak_bytes(compiled):
+    """What one device needs: arguments, results and temporaries, less what is donated."""
+    sizes = compiled.memory_analysis()
+    return (
+        sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes - sizes.alias_size_in_bytes
+    )

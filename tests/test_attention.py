@@ -1,0 +1,243 @@
+import itertools
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.sharding import PartitionSpec as P
+
+import jaxcp
+from jaxcp.kernels import blockwise, cudnn
+from tests.h100 import compile_for, h100_mesh
+from tests.support import SHARDED, assert_close, collectives, mesh_of
+
+LAYOUTS = [1, 3, 8, "ring=3", "ring=8", "ring=2,ulysses=4", "ring=3,ulysses=2", "data=2,ring=2,ulysses=2"]
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(blockwise, "BLOCK", 8)
+
+
+def inputs(queries, keys, heads, width=8, gain=1.0):
+    rng = np.random.default_rng(queries + keys)
+    q, k, v, dout = (rng.normal(size=(2, n, heads, width)).astype(np.float32) for n in (queries, keys, keys, queries))
+    return q * gain, k * gain, v, dout
+
+
+def dense(q, k, v, dout, spans=None, key_lengths=None, window=None):
+    """The textbook formulas with an explicit mask, in float64."""
+    q, k, v, dout = (np.asarray(x, np.float64) for x in (q, k, v, dout))
+    i, j = np.arange(q.shape[1])[:, None], np.arange(k.shape[1])
+    seen = np.full((len(q), 1, len(i), len(j)), spans is None)
+    for rows, columns in spans or ():
+        seen[..., slice(*rows), slice(*columns)] = True
+    if key_lengths is not None:
+        seen &= j < np.reshape(key_lengths, (-1, 1, 1, 1))
+    if window is not None:
+        seen &= (i - window[0] <= j) & (j <= i + window[1])
+    scale = q.shape[-1] ** -0.5
+    logits = np.where(seen, np.einsum("bnhd,bmhd->bhnm", q, k) * scale, -1e30)
+    p = np.exp(logits - logits.max(-1, keepdims=True)) * seen
+    p /= np.maximum(p.sum(-1, keepdims=True), 1e-30)
+    dp = np.einsum("bnhd,bmhd->bhnm", dout, v)
+    ds = p * (dp - (p * dp).sum(-1, keepdims=True)) * scale
+    grads = np.einsum("bhnm,bmhd->bnhd", ds, k), np.einsum("bhnm,bnhd->bmhd", ds, q)
+    return np.einsum("bhnm,bmhd->bnhd", p, v), *grads, np.einsum("bhnm,bnhd->bmhd", p, dout)
+
+
+def program(striped=False, whole_keys=False, **options):
+    def tokens(x):
+        x = jaxcp.split(jaxcp.split(x, 0, over="data").array, 1, striped=striped)
+        return x.like(jnp.where(x.valid(), x.array, 7))  # padding may hold anything finite
+
+    def attend(q, k, v):
+        k, v = (k, v) if whole_keys else (tokens(k), tokens(v))
+        return jaxcp.Split(jaxcp.attention(tokens(q), k, v, **options).gather(), 0, len(q)).gather()
+
+    def with_gradients(q, k, v, dout):
+        out, pull = jax.vjp(attend, q, k, v)
+        return out, *pull(dout)
+
+    return with_gradients
+
+
+def check(layout, arrays, striped=False, whole_keys=False, bound=SHARDED, **masks):
+    with jax.set_mesh(mesh_of(layout)):
+        results = jax.jit(program(striped, whole_keys, **masks))(*arrays)
+    # One bound for all four: with a single key, dq and dk are exactly zero.
+    assert_close(*(np.concatenate(x, 1) for x in (results, dense(*arrays, **masks))), bound)
+
+
+@st.composite
+def cases(draw):
+    queries = draw(st.integers(1, 50))
+    keys = draw(st.just(queries) | st.integers(1, 50))
+    striped, whole_keys = draw(st.booleans()), draw(st.booleans())
+    masks = {}
+    if draw(st.booleans()):
+        cuts = [sorted({0, n, draw(st.integers(0, n))}) for n in (queries, keys)]
+        tiles = list(itertools.product(*map(itertools.pairwise, cuts)))
+        masks["spans"] = draw(st.lists(st.sampled_from(tiles), min_size=1, max_size=3, unique=True))
+    if draw(st.booleans()):
+        masks["key_lengths"] = np.array([draw(st.integers(0, keys)), keys])
+    if draw(st.booleans()) and not (striped and whole_keys):
+        masks["window"] = draw(st.integers(0, 20)), draw(st.integers(0, 20))
+    return draw(st.sampled_from(LAYOUTS)), inputs(queries, keys, draw(st.integers(1, 5))), striped, whole_keys, masks
+
+
+@given(cases())
+def test_any_size_mask_and_mesh_matches_dense_attention(case):
+    check(*case[:-1], **case[-1])
+
+
+@pytest.mark.exhaustive
+@settings(settings.get_profile("exhaustive"))
+@given(cases())
+def test_many_more_sizes_masks_and_meshes(case):
+    check(*case[:-1], **case[-1])
+
+
+@pytest.mark.parametrize(
+    ("layout", "queries", "keys", "heads", "options"),
+    [
+        (8, 70, 70, 12, {}),
+        ("ring=2,ulysses=4", 3, 3, 3, {}),  # most shards are all padding
+        ("ring=7", 23, 23, 2, {"key_lengths": np.array([0, 9])}),
+        ("ring=3,ulysses=2", 50, 50, 3, {"spans": jaxcp.block_causal(50, 20), "striped": True}),
+        ("ring=3", 50, 50, 1, {"spans": jaxcp.block_causal(50, 20)}),
+        ("ring=3,ulysses=2", 41, 41, 2, {"window": (9, 2), "striped": True}),
+        ("ring=2,ulysses=3", 20, 769, 2, {"whole_keys": True, "striped": True}),
+        ("ring=2,ulysses=3", 20, 30, 2, {"whole_keys": True, "striped": True, "spans": jaxcp.block_causal(20, 7)}),
+    ],
+)
+def test_awkward_cases(layout, queries, keys, heads, options):
+    check(layout, inputs(queries, keys, heads), **options)
+
+
+def test_large_logits_do_not_overflow():
+    check("ring=3", inputs(30, 30, 2, gain=10.0), bound=1e-4, spans=jaxcp.block_causal(30, 11), striped=True)
+
+
+def test_a_long_ring_in_bf16_is_as_good_as_one_device():
+    arrays = [jnp.asarray(x, jnp.bfloat16) for x in inputs(128, 128, 2)]
+
+    def errors(layout):
+        with jax.set_mesh(mesh_of(layout)):
+            results = jax.jit(program())(*map(np.asarray, arrays))
+        return np.array([np.std(np.float64(a) - b) for a, b in zip(results, dense(*arrays), strict=True)])
+
+    assert (errors("ring=8") <= 1.5 * errors(1)).all()
+
+
+def test_plain_arrays_need_no_mesh():
+    q, k, v, dout = inputs(9, 20, 2)
+    assert_close(jax.jit(jaxcp.attention)(q, k, v), dense(q, k, v, dout)[0], SHARDED)
+
+
+def test_the_per_shard_form_works_in_a_users_own_shard_map():
+    q, k, v, dout = inputs(12, 12, 3)
+    tokens = P(None, ("a", "b"))
+    attend = jax.shard_map(lambda *x: jaxcp.shard_attention(*x, ring="a", ulysses="b"), out_specs=tokens)
+    devices = mesh_of(6).devices.reshape(3, 2)
+    with jax.set_mesh(jax.sharding.Mesh(devices, ("a", "b"), axis_types=(jax.sharding.AxisType.Explicit,) * 2)):
+        assert_close(jax.jit(attend)(*jax.device_put((q, k, v), tokens)), dense(q, k, v, dout)[0], SHARDED)
+
+
+def test_memory_grows_with_the_tokens_and_not_with_their_square(monkeypatch):
+    monkeypatch.setattr(blockwise, "BLOCK", 512)
+    x = jax.ShapeDtypeStruct((1, 2**15, 1, 16), jnp.float16)
+    assert jax.jit(program()).lower(x, x, x, x).compile().memory_analysis().temp_size_in_bytes < 2**30 / 16
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        (8, {"all-to-all"}),
+        ("ring=8", {"collective-permute"}),
+        ("ring=2,ulysses=4", {"all-to-all", "collective-permute"}),
+    ],
+)
+def test_tokens_are_never_gathered(layout, expected):
+    with jax.set_mesh(mesh_of(layout)):
+        x = jaxcp.split(inputs(70, 70, 12)[0], 1)
+        found = collectives(jax.jit(jaxcp.attention).lower(x, x, x).compile())
+    assert set(found) == expected
+    assert found["all-to-all"] in (0, 2)  # q, k and v cross together
+
+
+def test_striping_gives_every_device_the_same_share_of_causal_work(monkeypatch):
+    work, forward = [], blockwise.forward
+    monkeypatch.setattr(
+        blockwise, "forward", lambda q, k, *a: work.append(q.shape[1] * k.shape[1]) or forward(q, k, *a)
+    )
+    with jax.set_mesh(mesh_of("ring=4")):
+        x = jaxcp.split(inputs(100, 100, 1)[0], 1, striped=True)
+        jax.eval_shape(lambda x: jaxcp.attention(x, x, x, spans=jaxcp.block_causal(100, 20)), x)
+    unmasked = sum(20 * end for end in range(20, 101, 20))
+    assert sum(work[-5:]) == unmasked / 4 / 4  # each of 4 devices, in each of 4 steps
+
+
+@pytest.mark.parametrize("spans", [[((0, 5), (0, 5)), ((4, 9), (4, 9))], [((0, 10), (0, 5))], [((3, 3), (0, 5))]])
+def test_bad_spans_are_refused(spans):
+    with pytest.raises(ValueError, match="span"):
+        jaxcp.attention(*inputs(9, 9, 1)[:3], spans=spans)
+
+
+@pytest.mark.parametrize("masks", [{}, {"spans": jaxcp.block_causal(19, 7), "key_lengths": np.array([0, 12])}])
+def test_the_cudnn_wrapper_around_a_model_of_its_kernels(monkeypatch, masks):
+    """The model has cuDNN's layouts and refusals, and returns NaN where cuDNN promises nothing."""
+
+    def mask(lengths, options):
+        return lengths if options["mask_type"].name == "PADDING" else None
+
+    def forward(q, k, v, _bias, _queries, keys, *_, **options):
+        out, lse = blockwise.forward(q, k, v, mask(keys, options), None, options["scale"])
+        return jnp.where(jnp.isinf(lse)[..., None], jnp.nan, out), lse.swapaxes(1, 2)
+
+    def backward(q, k, v, _bias, _queries, keys, *rest, **options):
+        assert q.shape[1] % 2 == k.shape[1] % 2 == 0
+        lse, out, dout = rest[4:]
+        lengths = mask(keys, options)
+        dq, dk, dv = blockwise.backward(q, k, v, out, lse.swapaxes(1, 2), dout, lengths, None, options["scale"])
+        skipped = False if lengths is None else (jnp.arange(k.shape[1]) >= lengths[:, None])[..., None, None]
+        return dq, jnp.where(skipped, jnp.nan, dk), jnp.where(skipped, jnp.nan, dv)
+
+    monkeypatch.setattr(cudnn, "serves", lambda *_: True)
+    monkeypatch.setattr(cudnn.fused, "_dot_product_attention_fwd_p", SimpleNamespace(bind=forward))
+    monkeypatch.setattr(cudnn.fused, "_dot_product_attention_bwd_p", SimpleNamespace(bind=backward))
+    check("ring=3", inputs(19, 19, 2), striped=True, **masks)
+
+
+def test_cudnn_lowers_with_this_version_of_jax(monkeypatch):
+    monkeypatch.setattr(cudnn, "serves", lambda *_: True)
+    x = jax.ShapeDtypeStruct((1, 65, 2, 64), jnp.bfloat16)
+    text = jax.jit(program()).trace(x, x, x, x).lower(lowering_platforms=("cuda",)).as_text()
+    assert "__cudnn$fmhaSoftmax(" in text
+    assert "__cudnn$fmhaSoftmaxBackward(" in text
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+@pytest.mark.parametrize("masks", [{}, {"spans": jaxcp.block_causal(333, 100), "key_lengths": np.array([0, 201])}])
+@pytest.mark.parametrize("layout", [1, "ring=2"])
+def test_cudnn_on_a_gpu_is_as_close_as_the_fallback(layout, masks):
+    arrays = [np.asarray(x, jnp.bfloat16) for x in inputs(333, 333, 3, width=128)]
+
+    def errors(backend):
+        with jax.set_mesh(mesh_of(layout)):
+            results = jax.jit(program(striped=True, backend=backend, **masks))(*arrays)
+        return np.array([np.std(np.float64(a) - b) for a, b in zip(results, dense(*arrays, **masks), strict=True)])
+
+    assert (errors("cudnn") <= 1.5 * errors("blockwise")).all()
+
+
+@pytest.mark.slow
+def test_a_masked_ring_and_its_gradient_compile_to_cudnn_for_h100s():
+    x = jax.ShapeDtypeStruct((1, 5001, 12, 128), jnp.bfloat16)
+    attend = program(striped=True, spans=jaxcp.block_causal(5001, 2501))
+    text = compile_for(h100_mesh(ring=2, ulysses=4), attend, x, x, x, x).as_text()
+    assert '"__cudnn$fmhaSoftmax"' in text
+    assert '"__cudnn$fmhaSoftmaxBackward"' in text

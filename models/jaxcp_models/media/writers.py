@@ -12,10 +12,11 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import Array, Float
 from PIL import GifImagePlugin, Image, PngImagePlugin
 
 import jaxcp
+from jaxcp_models.media.pixels import to_bytes
 
 Clip = Float[Array | np.ndarray, "t h w c"]
 Frames = Iterator[Float[np.ndarray, "h w c"]]
@@ -91,11 +92,6 @@ def _frames(chunks: Iterable[Any], path: str | os.PathLike[str], rgb: bool) -> F
             yield frame
     if not count:
         raise jaxcp.InputError(f"cannot write {path}: there are no frames; give at least one")
-
-
-def to_bytes(pixels: Float[np.ndarray, "*shape"]) -> UInt8[np.ndarray, "*shape"]:
-    """[-1, 1] to the nearest of 0..255."""
-    return np.rint((np.clip(pixels, -1, 1) + 1) * 127.5).astype(np.uint8)
 
 
 def _write_mp4(frames: Frames, path: Path, fps: Fraction, comment: str) -> None:

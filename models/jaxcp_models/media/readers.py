@@ -1,0 +1,168 @@
+"""Reading clips, images and arrays. A file is checked through when it is opened, and then read a frame at a time."""
+
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
+
+import jaxcp
+from jaxcp_models.media.pixels import to_rgb
+
+File = str | os.PathLike[str]
+
+# Pillow also claims files that it cannot decode (MPEG) or would start another program for (EPS).
+_IMAGE_FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "AVIF", "BMP", "TIFF", "PPM")
+_OVERSHOOT = 16  # an unclamped decoder or a filter may leave [-1, 1]; beyond this, the scale is 0..255
+
+
+@dataclasses.dataclass(frozen=True)
+class Video:
+    """A clip as a player would show it. `fps` is None for a still image or an array."""
+
+    frames: int
+    height: int
+    width: int
+    fps: float | None
+    _pixels: Callable[[], Iterator[np.ndarray]] = dataclasses.field(repr=False)
+
+    def chunks(self, size: int) -> Iterator[Float[np.ndarray, "_n h w 3"]]:
+        """The clip from its start, `size` frames at a time, as float32 in [-1, 1]. The last chunk may be shorter."""
+        if size < 1:
+            raise jaxcp.InputError(f"cannot read chunks of {size} frames; ask for at least 1")
+        frames = map(to_rgb, self._pixels())
+        while chunk := list(itertools.islice(frames, size)):
+            yield np.stack(chunk)
+
+
+def read_video(path: File) -> Video:
+    """Open a video, an image (a clip of one frame) or a .npy of `[T, H, W, C]` frames."""
+    _check_file(path)
+    if Path(path).suffix.lower() == ".npy":
+        return _from_array(_map_array(path), path)
+    with _reading(path):
+        try:
+            return _from_image_file(path)
+        except UnidentifiedImageError:
+            from jaxcp_models.media import movies  # imports av
+
+            count, (height, width), fps = movies.scan(path)
+            return Video(count, height, width, fps, functools.partial(movies.pixels, path))
+
+
+def read_image(image: File | Image.Image | Any) -> Float[np.ndarray, "h w 3"]:
+    """An image from a file, from Pillow or from an array (floats in [-1, 1], or uint8), upright, as float32."""
+    if isinstance(image, Image.Image):
+        with _reading("the image"):
+            return to_rgb(_image_pixels(image))
+    video = read_video(image) if isinstance(image, str | os.PathLike) else _from_array(np.asarray(image), "the image")
+    if video.frames > 1:
+        name = image if isinstance(image, str | os.PathLike) else "the array"
+        raise jaxcp.InputError(f"{name} holds {video.frames} frames where one image is needed; give a single frame")
+    return next(video.chunks(1))[0]
+
+
+def read_array(path: File) -> Float[np.ndarray, "*shape"]:
+    """Latents or noise from a .npy, as finite float32. A float32 file is memory-mapped, and read-only."""
+    _check_file(path)
+    array = _map_array(path)
+    if array.dtype.kind != "f":
+        raise jaxcp.InputError(f"{path} holds {array.dtype} values; save the array as float32")
+    with np.errstate(over="ignore"):
+        array = np.asarray(array, np.float32)
+    _largest(array, path)
+    return array
+
+
+@contextmanager
+def _reading(name: File) -> Iterator[None]:
+    """Decoders meet a damaged file with exceptions of every class. Each becomes one line."""
+    try:
+        yield
+    except (jaxcp.InputError, MemoryError, ImportError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(getattr(error, "strerror", None) or error).split())
+        raise jaxcp.InputError(
+            f"cannot read {name} ({cause}); give a whole mp4, mov, webm, gif, png, jpeg or .npy file"
+        ) from error
+
+
+def _check_file(path: File) -> None:
+    with _reading(path):
+        if Path(path).is_dir():
+            raise jaxcp.InputError(f"cannot read {path}: it is a folder; name a file in it")
+        if not Path(path).is_file():
+            raise jaxcp.InputError(f"cannot read {path}: there is no such file; check the path")
+        with Path(path).open("rb") as file:
+            start = file.read(64)
+    if not start or start.startswith(b"version https://git-lfs"):
+        raise jaxcp.InputError(f"cannot read {path}: it is {'a Git LFS pointer' if start else 'empty'}; fetch it again")
+
+
+def _map_array(path: File) -> np.ndarray:
+    try:
+        return np.asarray(np.lib.format.open_memmap(path, "r"))  # unlike `np.load`, this knows no pickle and no zip
+    except Exception as error:
+        raise jaxcp.InputError(
+            f"cannot read {path}: it is cut off, or is not a .npy of plain numbers; write it with numpy.save"
+        ) from error
+
+
+def _largest(array: np.ndarray, name: File) -> float:
+    """The largest magnitude, which must be finite."""
+    largest = float(np.maximum(array.max(initial=0), -array.min(initial=0)))
+    if not np.isfinite(largest):
+        raise jaxcp.InputError(f"{name} holds NaN or infinity; make it again with finite values")
+    return largest
+
+
+def _from_array(array: np.ndarray, name: File) -> Video:
+    clip = array[None, ..., None] if array.ndim == 2 else array[None] if array.ndim == 3 else array
+    floating = jnp.issubdtype(array.dtype, jnp.floating)
+    if (
+        clip.ndim != 4
+        or not clip.size
+        or clip.shape[3] > 4
+        or not (floating or array.dtype.name in ("uint8", "uint16"))
+    ):
+        raise jaxcp.InputError(
+            f"{name} holds {array.dtype} {list(array.shape)}, which are not pixels; "
+            "give [frames, height, width, 3] or [height, width, 3], as floats in [-1, 1] or as uint8"
+        )
+    if floating and (largest := _largest(clip, name)) > _OVERSHOOT:
+        raise jaxcp.InputError(f"{name} holds values as large as {largest:g}; scale its pixels to [-1, 1]")
+    return Video(clip.shape[0], clip.shape[1], clip.shape[2], None, lambda: iter(clip))
+
+
+def _from_image_file(path: File) -> Video:
+    durations = []
+    for image in _image_frames(path):
+        height, width, _ = _image_pixels(image).shape
+        durations.append(image.info.get("duration") or 100)  # in ms; a browser gives 100 to a frame that has none
+    fps = 1000 * len(durations) / sum(durations) if len(durations) > 1 else None
+    return Video(len(durations), height, width, fps, lambda: map(_image_pixels, _image_frames(path)))
+
+
+def _image_frames(path: File) -> Iterator[Image.Image]:
+    Image.init()
+    with Image.open(path, formats=[name for name in _IMAGE_FORMATS if name in Image.OPEN]) as image:
+        # The further pictures in a phone's JPEG or in a TIFF are previews and depth maps, not frames.
+        yield from [image] if image.format in ("MPO", "TIFF") else ImageSequence.Iterator(image)
+
+
+def _image_pixels(image: Image.Image) -> np.ndarray:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        return np.asarray(image).clip(0, 65535).astype(np.uint16)[..., None]
+    if image.mode == "F":
+        return np.nan_to_num(np.asarray(image)).clip(0, 1)[..., None] * 2 - 1
+    return np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))

@@ -18,17 +18,13 @@ from jaxcp_models.encoders.layers import apply
 from jaxcp_models.encoders.t5 import T5Config, relative_buckets
 from jaxcp_models.encoders.text import TextEncoder, clean_prompt
 from jaxcp_models.parts import Part
+from tests.encoders import random_tensors
 from tests.support import ORACLE, SHARDED, assert_close, manifest, mesh_of, unavailable
 
 WORDS = ["<pad>", "</s>", "<unk>", "a", "red", "fox", "in", "the", "snow", "&"]
 TINY = T5Config(vocab=12, dim=20, ffn_dim=28, heads=3, head_dim=4, layers=3)
 LENGTH = 150  # past the distance at which position buckets saturate
 PROMPTS = ["a red fox", "", "the fox in the red snow " * 24]
-
-
-def random_tensors(config, layout):
-    rng = np.random.default_rng(0)
-    return {key.name: Tensor.of(rng.normal(0, 0.3, key.shape).astype(np.float32)) for key in config.keys(layout).keys}
 
 
 def write_tokenizer(path, end=True, unknown="<unk>"):

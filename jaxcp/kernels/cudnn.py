@@ -25,7 +25,7 @@ def forward(q: Heads, k: Keys, v: Keys, lengths: Lengths, band: Band, scale: flo
     """As `blockwise.forward`."""
     operands, options = _call(q, k, v, lengths, scale)
     out, lse = fused._dot_product_attention_fwd_p.bind(*operands, is_training=True, **options)
-    lse = lse.swapaxes(1, 2)
+    out, lse = _typed(out, q), _typed(lse.swapaxes(1, 2), q[..., 0])
     if lengths is None:
         return out, lse
     some = (lengths > 0)[:, None, None]
@@ -41,11 +41,17 @@ def backward(
         lengths = jnp.full(len(k), keys)
     q, k, v, out, lse, dout = map(_even, (q, k, v, out, lse, dout))
     operands, options = _call(q, k, v, lengths, scale)
-    dq, dk, dv = fused._dot_product_attention_bwd_p.bind(*operands, lse.swapaxes(1, 2), out, dout, **options)
+    grads = fused._dot_product_attention_bwd_p.bind(*operands, lse.swapaxes(1, 2), out, dout, **options)
+    dq, dk, dv = map(_typed, grads, (q, k, v))
     if lengths is not None:  # cuDNN promises nothing about the rows that it skips
         seen = (jnp.arange(k.shape[1]) < lengths[:, None])[..., None, None]
         dq, dk, dv = jnp.where(seen[:, :1], dq, 0), jnp.where(seen, dk, 0), jnp.where(seen, dv, 0)
     return dq[:, :queries], dk[:, :keys], dv[:, :keys]
+
+
+def _typed(result: Array, like: Array) -> Array:
+    """The primitives forget which mesh their inputs are on. The compiler drops the addition."""
+    return result + jnp.zeros_like(like, result.dtype)
 
 
 def _even(x: Array) -> Array:

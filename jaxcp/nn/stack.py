@@ -6,6 +6,8 @@ from typing import Any, Generic, TypeVar
 import jax
 from flax import nnx
 
+from jaxcp.parallel.ring import SAVED
+
 Layer = TypeVar("Layer", bound=nnx.Module)
 Carry = TypeVar("Carry")
 
@@ -17,8 +19,15 @@ class Stack(nnx.Module, Generic[Layer]):
         self.layers = jax.vmap(lambda key: make(nnx.Rngs(key)))(jax.random.split(rngs.params(), count))
         self.count = count
 
-    def scan(self, step: Callable[[Layer, Carry, Any], tuple[Carry, Any]], carry: Carry, xs: Any = None) -> Any:
-        """As `lax.scan`, with `step(layer, carry, x) -> (carry, y)`."""
+    def scan(
+        self, step: Callable[[Layer, Carry, Any], tuple[Carry, Any]], carry: Carry, xs: Any = None, remat: bool = False
+    ) -> Any:
+        """As `lax.scan`, with `step(layer, carry, x) -> (carry, y)`.
+
+        With `remat`, the backward pass runs each layer again, all but its self-attention, whose output is kept.
+        """
+        if remat:
+            step = jax.checkpoint(step, policy=jax.checkpoint_policies.save_only_these_names(SAVED), prevent_cse=False)
         return jax.lax.scan(lambda carry, pair: step(pair[0], carry, pair[1]), carry, (self.layers, xs))
 
     def map(self, fn: Callable[[Layer], Any]) -> Any:

@@ -49,6 +49,12 @@ class Split:
         ones = pad_to(jnp.ones(shape, bool), self.axis, self.array.shape[self.axis])
         return place(stripe(ones, self.axis, self.stripes), self.axis, self.over)
 
+    def lookup(self, table: Array) -> Array:
+        """`table[:, self]` for a split list of indices: a value for each frame, say, spread to that frame's tokens."""
+        if not any(spec := with_axis(spec_of(table), 1, self.over)):
+            return table[:, self.array]
+        return table.at[:, self.array].get(out_sharding=spec)
+
     def gather(self) -> Array:
         """The whole array without its padding, on every device."""
         whole = place(self.array, self.axis, ())

@@ -1,0 +1,34 @@
+"""Which frame takes which step when. Ordinary sampling is the case in which all frames move together."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxcp.sampling.solvers import HOLD
+
+_WAITING, _CLEAN = 999, 0
+
+
+class Schedule(NamedTuple):
+    """A row for each run of the model."""
+
+    timesteps: Float[np.ndarray, "rows frames"]  # what the model is told
+    index: Int[np.ndarray, "rows frames"]  # the solver's step for each frame, or -1 to hold it
+
+
+def forcing_schedule(
+    timesteps: Float[np.ndarray, " steps"], given: Bool[np.ndarray, " frames"], *, block: int = 1, lag: int = 0
+) -> Schedule:
+    """Diffusion forcing: each `block` frames trail the block before them by `lag` steps.
+
+    `given` frames are clean already and never move. Neither they nor the clip have to fill whole blocks.
+    """
+    steps, owner = len(timesteps), np.arange(len(given)) // block
+    first = owner[np.argmin(given)]
+    # A block starts `lag` rows after its neighbour, or as soon as the neighbour is done.
+    delays = (owner - first) * min(lag, steps)
+    index = np.arange(steps + delays[~given].max())[:, None] - delays
+    clean = given | (index >= steps)
+    levels = np.where(clean, _CLEAN, np.where(index < 0, _WAITING, timesteps[index.clip(0, steps - 1)]))
+    return Schedule(levels.astype(np.float32), np.where(clean | (index < 0), HOLD, index))

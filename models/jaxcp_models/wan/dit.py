@@ -1,0 +1,235 @@
+"""Wan's diffusion transformer. With an image, a frame rate or a timestep for each frame, it is also every later one."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from einops import rearrange
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Float, Int
+
+import jaxcp
+from jaxcp import Split, nn
+from jaxcp_models.patches import Grid, patchify, unpatchify
+
+if TYPE_CHECKING:
+    from jaxcp_models.wan.config import WanConfig
+
+Tokens = Float[Array, "b n d"]
+KeysAndValues = tuple[Float[Array, "b m h e"], Float[Array, "b m h e"]]
+
+
+class Context(NamedTuple):
+    """Every block's cross-attention keys and values: the text's, then the image's. They are the same at every step."""
+
+    sources: tuple[KeysAndValues, ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Conditioning:
+    """What the blocks know of each token, besides its value."""
+
+    time: Float[Array, "b f d"]  # f is 1, or the number of frames
+    modulation: Float[Array, "b f 6 d"]
+    frame: Split  # each token's frame
+    rope: Float[Array, "n 2 half"]
+    lengths: Int[Array, " b"] | None  # each sample's tokens
+    spans: Any = dataclasses.field(metadata={"static": True})
+    window: tuple[int, int] | None = dataclasses.field(metadata={"static": True})
+
+    def per_token(self, vectors: Float[Array, "b f k d"]) -> list[Tokens]:
+        """The k vectors, each ready to combine with the tokens. The lookup fuses into whatever uses it."""
+        return [x if x.shape[1] == 1 else self.frame.lookup(x) for x in jnp.unstack(vectors, axis=2)]
+
+
+class MLP(nnx.Module):
+    """Linear, activation, linear."""
+
+    def __init__(self, widths: tuple[int, int, int], act: Callable, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.up = nn.Linear(*widths[:2], dtype=dtype, rngs=rngs)
+        self.down = nn.Linear(*widths[1:], dtype=dtype, rngs=rngs)
+        self.act = act
+
+    def __call__(self, x: Float[Array, "*batch i"]) -> Float[Array, "*batch o"]:
+        return self.down(self.act(self.up(x).astype(jnp.float32)))
+
+
+class SelfAttention(nnx.Module):
+    """Queries and keys are normalised over all heads together, then rotated."""
+
+    def __init__(self, config: "WanConfig", dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.qkv = nn.Linear(config.dim, 3 * config.dim, dtype=dtype, rngs=rngs)
+        self.norm_q, self.norm_k = nn.RMSNorm(config.dim, config.eps), nn.RMSNorm(config.dim, config.eps)
+        self.o = nn.Linear(config.dim, config.dim, dtype=dtype, rngs=rngs)
+        self.heads = config.heads
+
+    def __call__(self, x: Split, cond: Conditioning) -> Tokens:
+        q, k, v = jnp.split(self.qkv(x.array), 3, -1)
+        q, k, v = (_heads(y, self.heads) for y in (self.norm_q(q), self.norm_k(k), v))
+        q, k = (nn.apply_rope(y, cond.rope).astype(v.dtype) for y in (q, k))
+        out = jaxcp.attention(*map(x.like, (q, k, v)), spans=cond.spans, key_lengths=cond.lengths, window=cond.window)
+        return self.o(out.array.reshape(x.array.shape))
+
+
+class CrossAttention(nnx.Module):
+    """The text and the image each have a softmax of their own. The text's padding is attended to, as in training."""
+
+    def __init__(self, config: "WanConfig", dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        linear = functools.partial(nn.Linear, config.dim, config.dim, dtype=dtype, rngs=rngs)
+        norm = functools.partial(nn.RMSNorm, config.dim, config.eps)
+        self.q, self.k, self.v, self.o, self.norm_q, self.norm_k = (
+            linear(),
+            linear(),
+            linear(),
+            linear(),
+            norm(),
+            norm(),
+        )
+        if config.image_dim:
+            self.k_img, self.v_img, self.norm_k_img = linear(), linear(), norm()
+        self.heads = config.heads
+
+    def context(self, text: Float[Array, "b m d"], image: Float[Array, "b i d"] | None) -> Context:
+        """This block's share of the `Context`."""
+        pairs = [(self.norm_k(self.k(text)), self.v(text))]
+        if image is not None:
+            pairs.append((self.norm_k_img(self.k_img(image)), self.v_img(image)))
+        return Context(tuple((_heads(k.astype(v.dtype), self.heads), _heads(v, self.heads)) for k, v in pairs))
+
+    def __call__(self, x: Split, context: Context) -> Tokens:
+        q = self.q(x.array)
+        query = x.like(_heads(self.norm_q(q).astype(q.dtype), self.heads))
+        out = functools.reduce(jnp.add, [jaxcp.attention(query, k, v).array for k, v in context.sources])
+        return self.o(out.reshape(q.shape))
+
+
+class Block(nnx.Module):
+    """Self-attention, cross-attention and an MLP, modulated by the timestep."""
+
+    def __init__(self, config: "WanConfig", dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.modulation = nn.random_weight((1, 6, config.dim), config.dim, jnp.float32, rngs)
+        self.self_attn = SelfAttention(config, dtype, rngs)
+        self.norm3 = nn.LayerNorm(config.dim, config.eps)
+        self.cross_attn = CrossAttention(config, dtype, rngs)
+        self.ffn = MLP((config.dim, config.ffn_dim, config.dim), jax.nn.gelu, dtype, rngs)
+        self.eps = config.eps
+
+    def __call__(self, tokens: Split, cond: Conditioning, context: Context) -> Split:
+        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = cond.per_token(cond.modulation + self.modulation[...])
+        x, stream = tokens.array, tokens.array.dtype
+        x = (x + gate * self.self_attn(tokens.like(nn.layer_norm(x, self.eps) * (1 + scale) + shift), cond)).astype(
+            stream
+        )
+        x = x + self.cross_attn(tokens.like(self.norm3(x)), context)
+        x = x + ffn_gate * self.ffn(nn.layer_norm(x, self.eps) * (1 + ffn_scale) + ffn_shift)
+        return tokens.like(x.astype(stream))
+
+
+class WanDiT(nnx.Module):
+    """Predicts the velocity `noise - data`. Calling it is `embed`, `run_blocks` and `unembed` on split patches."""
+
+    def __init__(self, config: "WanConfig", dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        dim, cells, f32 = config.dim, math.prod(config.patch), jnp.float32
+        self.config = config
+        self.patch_embedding = nn.Linear(config.in_channels * cells, dim, dtype=dtype, rngs=rngs)
+        self.text_embedding = MLP((config.text_dim, dim, dim), jax.nn.gelu, dtype, rngs)
+        self.time_embedding = MLP((config.freq_dim, dim, dim), jax.nn.silu, f32, rngs)
+        self.time_projection = nn.Linear(dim, 6 * dim, dtype=f32, rngs=rngs)
+        if config.image_dim:
+            self.image_norm_in, self.image_norm_out = nn.LayerNorm(config.image_dim, 1e-5), nn.LayerNorm(dim, 1e-5)
+            self.image_embedding = MLP((config.image_dim, config.image_dim, dim), _exact_gelu, dtype, rngs)
+        if config.takes_fps:
+            self.fps_embedding = nn.random_weight((2, dim), 1, f32, rngs)
+            self.fps_projection = MLP((dim, dim, 6 * dim), jax.nn.silu, f32, rngs)
+        self.blocks = nn.Stack(functools.partial(Block, config, dtype), config.layers, rngs)
+        self.head_modulation = nn.random_weight((1, 2, dim), dim, f32, rngs)
+        self.head = nn.Linear(dim, config.out_channels * cells, dtype=f32, rngs=rngs)
+
+    def __call__(
+        self,
+        latents: Float[ArrayLike, "b t h w c"],
+        timestep: Float[ArrayLike, "b *t"],
+        text: Float[ArrayLike, "b m text_dim"] | Context,
+        **options: Any,
+    ) -> Float[Array, "b t h w o"]:
+        """Timesteps run from 0 to 1000. `text` is zero-padded to the config's length. `options` are `embed`'s."""
+        patches, grid = patchify(latents, self.config.patch)
+        x, cond = self.embed(jaxcp.split(patches, 1, striped=True), grid, timestep, **options)
+        x = self.run_blocks(x, cond, text if isinstance(text, Context) else self.context(text))
+        return unpatchify(self.unembed(x, cond).gather(), grid, self.config.patch)
+
+    def context(self, text: Float[ArrayLike, "b m text_dim"], image: Float[Array, "b i c"] | None = None) -> Context:
+        """Project the text encoder's output, and CLIP's if the model takes it, once for all steps."""
+        if (image is None) == bool(self.config.image_dim):
+            raise ValueError(f"this DiT takes {'both text and' if image is None else 'no'} image features")
+        text = self.text_embedding(jnp.asarray(text))
+        if image is not None:
+            image = self.image_norm_out(self.image_embedding(self.image_norm_in(image)))
+        return self.blocks.map(lambda block: block.cross_attn.context(text, image))
+
+    def embed_time(
+        self, timestep: Float[ArrayLike, "b *t"], fps: ArrayLike | None = None
+    ) -> tuple[Float[Array, "b f d"], Float[Array, "b f 6 d"]]:
+        """The time embedding, and the blocks' modulation. Only a model with a frame-rate table heeds `fps`."""
+        timestep, half = jnp.asarray(timestep, jnp.float32), self.config.freq_dim // 2
+        angles = timestep.reshape(len(timestep), -1, 1) * np.float32(10_000 ** (-np.arange(half) / half))
+        time = self.time_embedding(jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1))
+        modulation = self.time_projection(jax.nn.silu(time))
+        if self.config.takes_fps and fps is not None:
+            modulation += self.fps_projection(jnp.where(jnp.reshape(fps, (-1, 1, 1)) == 16, *self.fps_embedding[...]))
+        return time, modulation.reshape(*time.shape[:2], 6, -1)
+
+    def embed(
+        self,
+        patches: Split,
+        grid: Grid,
+        timestep: Float[ArrayLike, "b *t"],
+        *,
+        fps: ArrayLike | None = None,
+        frames: Int[ArrayLike, " b"] | None = None,
+        causal_block: int | None = None,
+        window: tuple[int, int] | None = None,
+    ) -> tuple[Split, Conditioning]:
+        """Turn patches into tokens.
+
+        `frames` counts each sample's latent frames, where clips differ in length. With `causal_block`, each so many
+        frames see only themselves and earlier ones. `window` is how many tokens each sees to its left and right.
+        """
+        config, per_frame = self.config, grid[1] * grid[2]
+        x = self.patch_embedding(rearrange(patches.array, "b n (p c) -> b n (c p)", c=config.in_channels))
+        x = x.astype(jnp.float32 if x.dtype == jnp.float16 else x.dtype)  # the stream outgrows fp16's range
+        side = 2 * (config.head_dim // 6)
+        rope = nn.rope_table(grid, (config.head_dim - 2 * side, side, side))
+        like_tokens = functools.partial(jaxcp.split, axis=0, over=patches.over, striped=patches.stripes > 1)
+        return patches.like(x), Conditioning(
+            *self.embed_time(timestep, fps),
+            frame=like_tokens(jnp.arange(patches.length) // per_frame),
+            rope=like_tokens(rope).array,
+            lengths=None if frames is None else jnp.asarray(frames) * per_frame,
+            spans=jaxcp.block_causal(patches.length, causal_block * per_frame) if causal_block else None,
+            window=window or config.window,
+        )
+
+    def run_blocks(self, x: Split, cond: Conditioning, context: Context, remat: bool = False) -> Split:
+        """Nearly all of the work."""
+        return self.blocks.scan(lambda block, x, context: (block(x, cond, context), None), x, context, remat)[0]
+
+    def unembed(self, x: Split, cond: Conditioning) -> Split:
+        """Turn tokens into float32 patches of the velocity."""
+        shift, scale = cond.per_token(cond.time[:, :, None] + self.head_modulation[...])
+        return x.like(self.head(nn.layer_norm(x.array, self.config.eps) * (1 + scale) + shift))
+
+
+def _heads(x: Tokens, heads: int) -> Float[Array, "b n h e"]:
+    return x.reshape(*x.shape[:2], heads, -1)
+
+
+def _exact_gelu(x: Array) -> Array:
+    return jax.nn.gelu(x, approximate=False)

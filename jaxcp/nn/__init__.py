@@ -1,15 +1,22 @@
 """Flax modules that give the same result on any mesh."""
 
+from jaxcp.nn.conv import CausalConv3d, Conv2d, ConvCache, UpsampleConv2d
+from jaxcp.nn.group_norm import GroupNorm
 from jaxcp.nn.linear import Linear, random_weight
 from jaxcp.nn.norms import LayerNorm, RMSNorm, layer_norm, rms_norm
 from jaxcp.nn.rope import apply_rope, rope_order, rope_table
 from jaxcp.nn.stack import Stack
 
 __all__ = [
+    "CausalConv3d",
+    "Conv2d",
+    "ConvCache",
+    "GroupNorm",
     "LayerNorm",
     "Linear",
     "RMSNorm",
     "Stack",
+    "UpsampleConv2d",
     "apply_rope",
     "layer_norm",
     "random_weight",

@@ -1,17 +1,40 @@
 """Everything that crosses devices. Nothing outside this package calls a collective or `shard_map`."""
 
 from jaxcp.parallel.collectives import all_to_all, broadcast, shard_all_to_all, shard_broadcast
+from jaxcp.parallel.halo import shard_gather, shard_halo, shard_scatter
 from jaxcp.parallel.mesh import auto_mesh, describe_mesh, make_mesh
 from jaxcp.parallel.split import Split, split
+from jaxcp.parallel.video import (
+    SplitBy,
+    choose_split,
+    context_size,
+    depth_to_space,
+    first_frame,
+    space_to_depth,
+    split_video,
+)
+from jaxcp.parallel.video_attention import frame_attention, time_attention
 
 __all__ = [
     "Split",
+    "SplitBy",
     "all_to_all",
     "auto_mesh",
     "broadcast",
+    "choose_split",
+    "context_size",
+    "depth_to_space",
     "describe_mesh",
+    "first_frame",
+    "frame_attention",
     "make_mesh",
     "shard_all_to_all",
     "shard_broadcast",
+    "shard_gather",
+    "shard_halo",
+    "shard_scatter",
+    "space_to_depth",
     "split",
+    "split_video",
+    "time_attention",
 ]

@@ -1,0 +1,1 @@
+"""The causal VAE of Pyramid-Flow."""

@@ -1,22 +1,33 @@
 """Checkpoint files, key tables and streamed loading. Nothing here needs PyTorch or runs code from a file."""
 
 from jaxcp.checkpoint.keys import Key, KeyTable, rename
+from jaxcp.checkpoint.lora import Change, bake
+from jaxcp.checkpoint.lora_files import lora_tensors, read_lora
 from jaxcp.checkpoint.readers import read_tensors
 from jaxcp.checkpoint.repo import Repo
 from jaxcp.checkpoint.safetensors import write_safetensors
+from jaxcp.checkpoint.store import Store, Stored, write_store
 from jaxcp.checkpoint.tensor import Tensor, Tensors
-from jaxcp.checkpoint.weights import abstract, export_weights, load_weights
+from jaxcp.checkpoint.weights import abstract, export_weights, load_weights, loaded_bytes
 
 __all__ = [
+    "Change",
     "Key",
     "KeyTable",
     "Repo",
+    "Store",
+    "Stored",
     "Tensor",
     "Tensors",
     "abstract",
+    "bake",
     "export_weights",
     "load_weights",
+    "loaded_bytes",
+    "lora_tensors",
+    "read_lora",
     "read_tensors",
     "rename",
     "write_safetensors",
+    "write_store",
 ]

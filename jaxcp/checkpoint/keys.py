@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 from flax import nnx
 
-from jaxcp.checkpoint.tensor import Tensor, Tensors
+from jaxcp.checkpoint.tensor import Tensor, Tensors, is_float
 from jaxcp.messages import InputError
 from jaxcp.nn import Stack
 
@@ -60,31 +60,30 @@ class KeyTable:
         """Refuse a missing, misshapen or extra tensor. Reads no values."""
         file = next(iter(tensors.values())).file if tensors else "the checkpoint"
         if missing := [key.name for key in self.keys if key.name not in tensors]:
-            raise InputError(f"{file} lacks {_some(missing)}; it is incomplete or belongs to another model")
+            raise InputError(f"{file} lacks {some(missing)}; it is incomplete or belongs to another model")
         for key in self.keys:
             if (found := tensors[key.name]).shape != key.shape:
                 raise InputError(
                     f"{found.file}: {key.name} has shape {list(found.shape)} where the model needs "
                     f"{list(key.shape)}; check that the weights and the config belong together"
                 )
+            if not is_float(found.dtype):
+                raise InputError(
+                    f"{found.file}: {key.name} holds {found.dtype} values; use an fp32, fp16, bf16, fp8 or GGUF file"
+                )
         known = {key.name for key in self.keys}
         if extra := [name for name in tensors if name not in known and not self.is_unused(name)]:
             raise InputError(
-                f"{tensors[extra[0]].file} holds {_some(extra)} that the model has no place for; "
+                f"{tensors[extra[0]].file} holds {some(extra)} that the model has no place for; "
                 "it belongs to a variant that jaxcp does not support"
             )
 
     def translate(self, tensors: Tensors, target: "KeyTable") -> dict[str, Tensor]:
         """`tensors` as another table of the same model names, fuses and orders them. Lazy, and exact to the bit."""
-        sources = self.by_place()
-        return {key.name: _gather(key, sources[key.param, key.layer], tensors) for key in target.keys}
-
-    def by_place(self) -> dict[Place, list[Key]]:
-        """The keys that fill each parameter, or each layer of a stacked one."""
-        places = defaultdict(list)
+        sources = defaultdict(list)
         for key in self.keys:
-            places[key.param, key.layer].append(key)
-        return dict(places)
+            sources[key.param, key.layer].append(key)
+        return {key.name: _gather(key, sources[key.param, key.layer], tensors) for key in target.keys}
 
     def is_unused(self, name: str) -> bool:
         """Whether the table knows `name` as a tensor that the model does without."""
@@ -97,7 +96,7 @@ def shared_rows(source: Key, target: Key) -> tuple[np.ndarray, np.ndarray]:
         return np.intersect1d(source.rows, target.rows, assume_unique=True, return_indices=True)[1:]
     if source.rows is not None:
         return np.arange(len(source.rows)), source.rows
-    rows = np.arange(target.shape[0]) if target.rows is None else target.rows
+    rows = np.arange((*target.shape, 1)[0]) if target.rows is None else target.rows
     return rows, np.arange(len(rows))
 
 
@@ -120,7 +119,8 @@ def _gather(key: Key, sources: Sequence[Key], tensors: Tensors) -> Tensor:
     return Tensor(key.shape, dtype, read, moves[0][0].file)
 
 
-def _some(names: Sequence[str]) -> str:
+def some(names: Sequence[str]) -> str:
+    """The first of some tensors' names, and how many more there are."""
     return f"the tensor {names[0]}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 

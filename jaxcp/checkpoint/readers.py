@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from jaxcp.checkpoint.fp8 import fold_scales
+from jaxcp.checkpoint.gguf import read_gguf
 from jaxcp.checkpoint.pth import read_pth
 from jaxcp.checkpoint.safetensors import read_safetensors
 from jaxcp.checkpoint.tensor import Tensor, cut_off, damaged, one_line
@@ -12,21 +14,26 @@ from jaxcp.messages import InputError
 
 
 def read_tensors(*paths: str | os.PathLike[str]) -> dict[str, Tensor]:
-    """The tensors of safetensors and PyTorch files, unread. Several files are the shards of one checkpoint."""
+    """The tensors of safetensors, PyTorch and GGUF files, unread. Several files are the shards of one checkpoint.
+
+    Scaled fp8 and GGUF weights read as the float32 values that they stand for.
+    """
     merged: dict[str, Tensor] = {}
     for path in map(Path, paths):
         for name, tensor in read_file(path)[0].items():
             if name in merged:
                 raise InputError(f"{merged[name].file} and {path} both hold {name}; keep one copy of the weights")
             merged[name] = tensor
-    return merged
+    return fold_scales(merged)
 
 
 def read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """One file's tensors and metadata."""
-    head = _head(path)
+    head = read_head(path)
     metadata: dict[str, Any] = {}
-    if head[8:9] == b"{":
+    if head.startswith(b"GGUF"):
+        tensors = read_gguf(path)
+    elif head[8:9] == b"{":
         tensors, metadata = read_safetensors(path)
     elif head.startswith((b"PK\x03\x04", b"\x80")):
         tensors = read_pth(path)
@@ -44,7 +51,7 @@ def read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 def read_json(path: Path) -> dict[str, Any]:
     """A JSON object, with or without a byte-order mark."""
-    _head(path)
+    read_head(path)
     try:
         settings = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -54,7 +61,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _head(path: Path) -> bytes:
+def read_head(path: Path) -> bytes:
     """The first bytes of a file, unless it is one of the things that a failed download leaves."""
     try:
         if path.exists() and not path.is_file():

@@ -5,11 +5,20 @@ import math
 import mmap
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from jaxcp.messages import InputError
+
+
+class Packed(NamedTuple):
+    """A quantised tensor as its file holds it: bytes in a named format, and a scale for all of it or for each row."""
+
+    format: str
+    codes: "Tensor"
+    scale: "Tensor | None" = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +29,7 @@ class Tensor:
     dtype: np.dtype
     read: Callable[[], np.ndarray]
     file: str = "the checkpoint"
+    packed: Packed | None = None
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Tensor":
@@ -34,6 +44,18 @@ class Tensor:
     def reshape(self, shape: tuple[int, ...]) -> "Tensor":
         """The same values in another shape, still unread."""
         return self if shape == self.shape else Tensor(shape, self.dtype, lambda: self.read().reshape(shape), self.file)
+
+    def checked(self, name: str, dtype: Any = None) -> "Tensor":
+        """The same values in `dtype`, still unread. Reading refuses any that are not finite. Integers are let be."""
+        if not is_float(self.dtype):
+            return self
+        dtype = np.dtype(self.dtype if dtype is None else dtype)
+
+        def read() -> np.ndarray:
+            with np.errstate(all="ignore"):
+                return check_finite(self.read().astype(dtype, copy=False), self, name)
+
+        return Tensor(self.shape, dtype, read, self.file)
 
 
 Tensors = Mapping[str, Tensor]
@@ -56,6 +78,32 @@ def mapped(path: Path, offset: int, shape: Sequence[int], dtype: Any) -> Tensor:
         return np.frombuffer(pages, dtype, count, skip).reshape(shape)
 
     return Tensor(tuple(shape), dtype, read, str(path))
+
+
+def is_float(dtype: Any) -> bool:
+    """Whether `dtype` is a floating-point type, NumPy's own or not."""
+    return "float" in np.dtype(dtype).name
+
+
+def is_finite(values: np.ndarray) -> bool:
+    """Judged by the largest bit pattern of each sign: `np.isfinite` is slow on 16-bit types, and makes a copy."""
+    size = values.dtype.itemsize
+    limit, sign = int(ml_dtypes.finfo(values.dtype).max.view(f"u{size}")), 1 << (8 * size - 1)
+    return int(values.view(f"i{size}").max(initial=0)) <= limit >= int(values.view(f"u{size}").max(initial=0)) - sign
+
+
+def check_finite(values: np.ndarray, source: Tensor, name: str) -> np.ndarray:
+    """Return `values`, which were made from `source`, unless one of them is not finite."""
+    if not is_finite(values):
+        raise not_finite(source, name, values.dtype)
+    return values
+
+
+def not_finite(source: Tensor, name: str, dtype: Any) -> InputError:
+    """The error for a tensor that is not finite in `dtype`: either the file is at fault, or the type is too narrow."""
+    if is_finite(source.read()):
+        return InputError(f"{source.file}: {name} has values too large for {np.dtype(dtype).name}; use a wider dtype")
+    return InputError(f"{source.file}: {name} holds non-finite values (NaN or infinity); download or make it again")
 
 
 def are_sizes(values: Any) -> bool:

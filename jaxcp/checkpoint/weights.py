@@ -1,8 +1,9 @@
 """Moving weights between a checkpoint and a model, a tensor at a time."""
 
 import functools
+import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -13,12 +14,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from jaxcp.checkpoint.keys import Key, KeyTable
-from jaxcp.checkpoint.tensor import Tensor, Tensors
-from jaxcp.messages import progress
+from jaxcp.checkpoint.lora import Change, Delta, Lora, by_place, delta
+from jaxcp.checkpoint.tensor import Tensor, Tensors, check_finite, not_finite
+from jaxcp.messages import InputError, progress
+from jaxcp.nn import Linear
+from jaxcp.nn.quantised import FORMATS, QuantisedWeight
 
 Model = TypeVar("Model", bound=nnx.Module)
+Placement = NamedSharding | None
 
 _HOST_BYTES = 2**26  # a stack larger than this is put together on the device, a layer at a time
+_RANK_STEP = 64  # ranks are padded to a multiple of this, so that LoRAs of like size share compiled programs
 
 
 def abstract(make: Callable[[nnx.Rngs], Model]) -> Model:
@@ -27,22 +33,53 @@ def abstract(make: Callable[[nnx.Rngs], Model]) -> Model:
 
 
 def load_weights(
-    model: Model, table: KeyTable, tensors: Tensors, mesh: Mesh | None = None, *, label: str | None = None
+    model: Model,
+    table: KeyTable,
+    tensors: Tensors,
+    mesh: Mesh | None = None,
+    *,
+    lora: Lora = (),
+    keep_quantised: bool = False,
+    label: str | None = None,
 ) -> Model:
     """Check `tensors` against an abstract `model`, then return the model with their values on every device.
 
-    `label` names a progress bar; without one, nothing is printed.
+    `lora` is merged there, and leaves the model's structure as it was. With `keep_quantised`, dense layers keep fp8 and
+    GGUF weights as the file has them, and `lora` becomes a low-rank branch of each. `label` names a progress bar.
     """
     table.check(tensors)
     sharding = None if mesh is None else NamedSharding(mesh, PartitionSpec())
-    keys = defaultdict(list)
-    for key in table.keys:
-        keys[key.param].append(key)
+    keys, changes = _by_param(table.keys, lambda key: key), _by_param(lora, lambda change: change.key)
     model = jax.tree.map(lambda leaf: leaf, model)  # a copy, so that the abstract model can be loaded again
+    packed = _packed_layers(model, keys, tensors)
     params = list(nnx.to_flat_state(nnx.state(model, nnx.Param)))
     for path, param in progress(params, label) if label else params:
-        param.set_value(_load_param(param.get_value(), keys[path], tensors, sharding))
+        like = param.get_value()
+        if path not in packed:
+            value = _load_dense(like, keys[path], tensors, sharding)
+        else:  # the device expands a weight far faster than NumPy does
+            weight = _load_packed(like, keys[path], tensors, sharding)
+            if keep_quantised and all(change.down for change in changes[path]):
+                if lora:
+                    weight.up, weight.down = _branch(like, keys[path], changes[path], sharding)
+                packed[path].weight = weight  # type: ignore[assignment]
+                continue
+            value = _expand(weight)
+        param.set_value(_merged(value, changes[path], sharding))
     return model
+
+
+def loaded_bytes(model: nnx.Module, table: KeyTable, tensors: Tensors, *, keep_quantised: bool = False) -> int:
+    """What `load_weights` would put on each device, low-rank branches aside. Reads no values."""
+    keys = _by_param(table.keys, lambda key: key)
+    packed, total = _packed_layers(model, keys, tensors) if keep_quantised else {}, 0
+    for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+        like = param.get_value()
+        if path in packed:
+            total += math.prod(like.shape[:-1]) * (_row_bytes(keys[path], tensors) + 5)  # its format and its scale
+        else:
+            total += like.size * like.dtype.itemsize
+    return total
 
 
 def export_weights(model: nnx.Module, table: KeyTable) -> dict[str, Tensor]:
@@ -57,30 +94,153 @@ def export_weights(model: nnx.Module, table: KeyTable) -> dict[str, Tensor]:
     return {key.name: Tensor(key.shape, params[key.param].dtype, functools.partial(read, key)) for key in table.keys}
 
 
-def _load_param(like: Any, keys: Sequence[Key], tensors: Tensors, sharding: NamedSharding | None) -> Array:
+def _by_param(items: Sequence[Any], key_of: Callable[[Any], Key]) -> dict[tuple[str | int, ...], list[Any]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key_of(item).param].append(item)
+    return groups
+
+
+def _upload(
+    shape: tuple[int, ...], dtype: Any, keys: Sequence[Key], read: Callable[[Key], np.ndarray], sharding: Placement
+) -> Array:
+    """An array whose rows come from `read(key)` for each of the keys of one parameter."""
+
+    def assemble(shape: tuple[int, ...], keys: Sequence[Key]) -> np.ndarray:
+        value = np.empty(shape, dtype)
+        if sum(shape[0] if key.rows is None else len(key.rows) for key in keys) != shape[0]:
+            raise ValueError(f"the key table does not fill {keys[0].param} exactly once")
+        for key in keys:
+            value[... if key.rows is None else key.rows] = read(key).reshape(-1, *shape[1:])
+        return value
+
     if keys[0].layer is None:
-        return jax.device_put(_assemble(like.shape, like.dtype, keys, tensors), sharding)
-    layers = (
-        _assemble(like.shape[1:], like.dtype, [key for key in keys if key.layer == layer], tensors)
-        for layer in range(like.shape[0])
-    )
-    if like.size * like.dtype.itemsize <= _HOST_BYTES:
+        return jax.device_put(assemble(shape, keys), sharding)
+    layers = (assemble(shape[1:], [key for key in keys if key.layer == layer]) for layer in range(shape[0]))
+    return _stack(shape, dtype, layers, sharding)
+
+
+def _stack(shape: tuple[int, ...], dtype: Any, layers: Iterator[np.ndarray], sharding: Placement) -> Array:
+    if math.prod(shape) * np.dtype(dtype).itemsize <= _HOST_BYTES:
         return jax.device_put(np.stack(list(layers)), sharding)
-    stack = jnp.zeros(like.shape, like.dtype, device=sharding)
+    stack = jnp.zeros(shape, dtype, device=sharding)
     for index, layer in enumerate(layers):
         stack = _set_layer(stack, jax.device_put(layer, sharding), index).block_until_ready()
     return stack
 
 
-def _assemble(shape: tuple[int, ...], dtype: np.dtype, keys: Sequence[Key], tensors: Tensors) -> np.ndarray:
-    value = np.empty(shape, dtype)
-    if sum(shape[0] if key.rows is None else len(key.rows) for key in keys) != shape[0]:
-        raise ValueError(f"the key table does not fill {keys[0].param} exactly once")
+@functools.partial(jax.jit, donate_argnums=0)
+def _set_layer(stack: Array, layer: Array, index: int) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(stack, layer, index, 0)
+
+
+def _load_dense(like: Any, keys: Sequence[Key], tensors: Tensors, sharding: Placement) -> Array:
+    def read(key: Key) -> np.ndarray:
+        return tensors[key.name].checked(key.name, like.dtype).read()
+
+    return _upload(like.shape, like.dtype, keys, read, sharding)
+
+
+def _packed_layers(model: nnx.Module, keys: dict[Any, list[Key]], tensors: Tensors) -> dict[Any, Linear]:
+    """The dense layers whose weight the device can expand, by that weight's path."""
+
+    def fits(key: Key, inputs: int) -> bool:
+        packed = tensors[key.name].packed
+        return packed is not None and packed.format in FORMATS and key.shape[1:] == (inputs,)
+
+    layers = {(*path, "weight"): node for path, node in nnx.iter_modules(model) if isinstance(node, Linear)}
+    return {
+        path: layer
+        for path, layer in layers.items()
+        if keys[path] and all(fits(key, layer.weight.get_value().shape[-1]) for key in keys[path])
+    }
+
+
+def _row_bytes(keys: Sequence[Key], tensors: Tensors) -> int:
+    return max(packed.codes.shape[1] for key in keys if (packed := tensors[key.name].packed))
+
+
+def _load_packed(like: Any, keys: Sequence[Key], tensors: Tensors, sharding: Placement) -> QuantisedWeight:
+    packs = {key: packed for key in keys if (packed := tensors[key.name].packed)}
+    formats, width = tuple(sorted({packed.format for packed in packs.values()})), _row_bytes(keys, tensors)
+
+    def codes(key: Key) -> np.ndarray:
+        values = packs[key].codes.read()
+        return values if values.shape[1] == width else np.pad(values, [(0, 0), (0, width - values.shape[1])])
+
+    def row_format(key: Key) -> np.ndarray:
+        return np.full(key.shape[0], formats.index(packs[key].format))
+
+    def row_scale(key: Key) -> np.ndarray:
+        scale = packs[key].scale
+        return np.broadcast_to(1.0 if scale is None else scale.read().reshape(-1), key.shape[0])
+
+    weight = QuantisedWeight(
+        _upload((*like.shape[:-1], width), np.uint8, keys, codes, sharding),
+        _upload(like.shape[:-1], np.uint8, keys, row_format, sharding),
+        _upload(like.shape[:-1], np.float32, keys, row_scale, sharding),
+        formats,
+        like.shape[-1],
+        like.dtype,
+    )
+    finite = np.asarray(_finite_rows(weight))
     for key in keys:
-        value[... if key.rows is None else key.rows] = tensors[key.name].read().reshape(-1, *shape[1:])
+        if not (finite if key.layer is None else finite[key.layer])[... if key.rows is None else key.rows].all():
+            raise not_finite(tensors[key.name], key.name, like.dtype)
+    return weight
+
+
+@jax.jit
+def _finite_rows(weight: QuantisedWeight) -> Array:
+    return jax.lax.map(_finite_rows, weight) if len(weight.shape) > 2 else jnp.isfinite(weight[...]).all(-1)
+
+
+@jax.jit
+def _expand(weight: QuantisedWeight) -> Array:
+    return weight[...]
+
+
+def _padded(shape: tuple[int, ...], changes: Lora, rank: int) -> Delta:
+    """The changes to one layer of a parameter, with zeros up to `rank`."""
+    up, down, full = delta(Key("", shape, ()), changes)
+    return Delta(np.pad(up, [(0, 0), (0, rank - len(down))]), np.pad(down, [(0, rank - len(down)), (0, 0)]), full)
+
+
+def _rank(changes: Lora) -> int:
+    return -(-sum(change.down.shape[0] for change in changes if change.down) // _RANK_STEP) * _RANK_STEP
+
+
+def _branch(like: Any, keys: Sequence[Key], changes: Lora, sharding: Placement) -> tuple[Array, Array]:
+    (outputs, inputs), places = like.shape[-2:], by_place(changes)
+    rank = max([_RANK_STEP, *map(_rank, places.values())])
+
+    def factor(which: int, layer: int | None) -> np.ndarray:
+        found = places.get((keys[0].param, layer), [])
+        value = _padded((outputs, inputs), found, rank)[which].astype(like.dtype)  # type: ignore[union-attr]
+        return check_finite(value, found[0].up, f"the change to {found[0].key.name}") if found else value
+
+    def upload(which: int, shape: tuple[int, int]) -> Array:
+        if keys[0].layer is None:
+            return jax.device_put(factor(which, None), sharding)
+        layers = (factor(which, layer) for layer in range(like.shape[0]))
+        return _stack((like.shape[0], *shape), like.dtype, layers, sharding)
+
+    return upload(0, (outputs, rank)), upload(1, (rank, inputs))
+
+
+def _merged(value: Array, changes: Sequence[Change], sharding: Placement) -> Array:
+    for (_, layer), found in by_place(changes).items():
+        added = _padded(value.shape if layer is None else value.shape[1:], found, _rank(found))
+        value, finite = _add(value, layer, jax.device_put(added, sharding))
+        if not finite:
+            raise InputError(f"{found[0].up.file} makes {found[0].key.name} overflow; lower the LoRA's strength")
     return value
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _set_layer(stack: Array, layer: Array, index: int) -> Array:
-    return jax.lax.dynamic_update_index_in_dim(stack, layer, index, 0)
+def _add(value: Array, layer: int | None, added: Delta) -> tuple[Array, Array]:
+    base = value if layer is None else jax.lax.dynamic_index_in_dim(value, layer, keepdims=False)
+    change = jnp.matmul(added.up, added.down, precision="highest") + (0 if added.full is None else added.full)
+    merged = (base.astype(jnp.float32) + change.reshape(base.shape)).astype(value.dtype)
+    value = merged if layer is None else jax.lax.dynamic_update_index_in_dim(value, merged, layer, 0)
+    return value, jnp.isfinite(merged).all()

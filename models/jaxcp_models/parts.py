@@ -2,19 +2,39 @@
 
 import dataclasses
 import functools
+import os
+import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
-from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar, get_args
 
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxcp.checkpoint import KeyTable, Repo, Tensors, abstract, load_weights
+from jaxcp.checkpoint import (
+    Change,
+    KeyTable,
+    Repo,
+    Store,
+    Stored,
+    Tensors,
+    abstract,
+    bake,
+    load_weights,
+    loaded_bytes,
+    read_lora,
+)
 
 Layout = Literal["original", "diffusers"]  # for an encoder, "diffusers" means transformers' names
 Settings = Mapping[str, Any]  # what a config.json holds
+
+# What ComfyUI and training wrappers put in front of every name.
+_PREFIXES = ("model.", "diffusion_model.", "transformer.", "vae.", "first_stage_model.", "module.", "_orig_mod.")
+# People put image-to-video LoRAs on models with no image attention, where these layers would have nothing to act on.
+_IMAGE_LAYERS = r"[kv]_img|img_emb|attn2[._](add_[kv]_proj|norm_added_k)|image_embedder"
+_SPARE = "diffusers:"
 
 
 class Config(Protocol):
@@ -52,10 +72,15 @@ class Part(Generic[C]):
     config: C
     tensors: Tensors
     layout: Layout = "original"
+    lora: tuple[Change, ...] = ()  # added to `tensors` by `load` and `baked`
+    keep_quantised: bool = False
+    spare: Tensors = dataclasses.field(default_factory=dict)  # the other layout's unused tensors, kept for the way back
 
     @classmethod
     def read(cls, kind: type[C], tensors: Tensors, settings: Settings | None = None) -> "Part[C]":
         """Identify `tensors` as a network of this kind, and check every name and shape."""
+        while tensors and (prefix := next((p for p in _PREFIXES if all(n.startswith(p) for n in tensors)), None)):
+            tensors = under(prefix, tensors)
         config, layout = kind.read(tensors, settings or {})
         part = cls(config, tensors, layout)
         part.table.check(tensors)
@@ -63,12 +88,30 @@ class Part(Generic[C]):
 
     @classmethod
     def find(cls, kind: type[C], repo: Repo, *patterns: str) -> "Part[C] | None":
-        """The part in the files of the first glob that matches, read with the config.json beside them."""
+        """The part in the files of the first glob that matches, read with the config.json beside them.
+
+        In a store it is the first part of this kind.
+        """
+        if store := Store.open(repo):
+            name = next((name for name, found in store.kinds.items() if found == kind.kind), None)
+            return None if name is None else cls.from_stored(kind, store.part(name))
         for pattern in patterns:
             if shards := repo.shards(pattern):
                 settings = repo.json(str(PurePosixPath(shards[0]).with_name("config.json")))
                 return cls.read(kind, repo.tensors(pattern), settings)
         return None
+
+    @classmethod
+    def from_stored(cls, kind: type[C], stored: Stored) -> "Part[C]":
+        """The part that `stored` made."""
+        own = {name: tensor for name, tensor in stored.tensors.items() if not name.startswith(_SPARE)}
+        return dataclasses.replace(cls.read(kind, own, stored.settings), spare=under(_SPARE, stored.tensors))
+
+    def stored(self) -> Stored:
+        """This part as `write_store` takes it, with its LoRAs baked in."""
+        part = self.baked().in_layout("original")
+        spare = {_SPARE + name: tensor for name, tensor in part.spare.items()}
+        return Stored(self.config.kind, self.config.settings("original"), {**part.tensors, **spare})
 
     @functools.cached_property
     def table(self) -> KeyTable:
@@ -79,8 +122,37 @@ class Part(Generic[C]):
         """The same weights, bit for bit, as `layout` names and arranges them. Nothing is read yet."""
         if layout == self.layout:
             return self
-        return Part(self.config, self.table.translate(self.tensors, self.config.keys(layout)), layout)
+        used = {key.name for key in self.table.keys}
+        spare = {name: tensor for name, tensor in self.tensors.items() if name not in used}
+        tensors = {**self.spare, **self.table.translate(self.tensors, self.config.keys(layout))}
+        return dataclasses.replace(self, tensors=tensors, layout=layout, spare=spare)
+
+    def with_lora(self, path: str | os.PathLike[str], strength: float = 1.0) -> "Part[C]":
+        """This part with one more LoRA, in the names of either layout. Only the file's header is read."""
+        tables = [self.config.keys(layout) for layout in get_args(Layout)]
+        takes_image = any(re.search(_IMAGE_LAYERS, key.name) for key in self.table.keys)
+        changes = read_lora(path, tables, strength, idle=None if takes_image else _IMAGE_LAYERS)
+        return dataclasses.replace(self, lora=self.lora + changes)
+
+    def baked(self) -> "Part[C]":
+        """This part with its LoRAs added to its tensors as they are read, on the host."""
+        if not self.lora:
+            return self
+        return dataclasses.replace(self, tensors=bake(self.tensors, self.table, self.lora), lora=())
+
+    def nbytes(self, dtype: DTypeLike) -> int:
+        """The memory that `load` takes on each device."""
+        model = abstract_model(self.config, dtype)
+        return loaded_bytes(model, self.table, self.tensors, keep_quantised=self.keep_quantised)
 
     def load(self, mesh: Mesh | None, dtype: DTypeLike, label: str | None = None) -> Any:
-        """Stream the weights to the mesh's devices and return the network."""
-        return load_weights(abstract_model(self.config, dtype), self.table, self.tensors, mesh, label=label)
+        """Stream the weights to the mesh's devices, merge the LoRAs there, and return the network."""
+        model = abstract_model(self.config, dtype)
+        return load_weights(
+            model, self.table, self.tensors, mesh, lora=self.lora, keep_quantised=self.keep_quantised, label=label
+        )
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    """The tensors whose names start with `prefix`, without it."""
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

@@ -1,0 +1,167 @@
+"""LoRA files, as PEFT, diffusers, kohya's trainers, ComfyUI and LightX2V spell them."""
+
+import json
+import math
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcp.checkpoint.fp8 import fold_scales
+from jaxcp.checkpoint.keys import Key, KeyTable, some
+from jaxcp.checkpoint.lora import Change, Lora, delta, touching
+from jaxcp.checkpoint.readers import read_file, read_json
+from jaxcp.checkpoint.tensor import Tensor, is_float
+from jaxcp.messages import InputError, note
+
+_ADAPTER = r"(?:\.\w+)?"  # PEFT may leave the adapter's name in
+_ROLES = {
+    "down": rf"[._]lora[._](?:A|down){_ADAPTER}\.weight|\.lora_A",
+    "up": rf"[._]lora[._](?:B|up){_ADAPTER}\.weight|\.lora_B",
+    "up_bias": rf"\.lora_B{_ADAPTER}\.bias",
+    "alpha": r"\.alpha",
+    "diff": r"\.diff",
+    "diff_b": r"\.diff_b",
+    "diff_m": r"\.diff_m",
+}
+_NAME = re.compile("(?P<module>.+?)(?:" + "|".join(f"(?P<{role}>{end})" for role, end in _ROLES.items()) + ")")
+_TARGETS = {"diff": ("_weight", ""), "diff_b": ("_bias",), "up_bias": ("_bias",), "diff_m": ("_modulation", "")}
+_PREFIX = re.compile(r"(?:base_model|diffusion_model|model|module|transformer|unet|lora|lycoris|pipe|dit|orig_mod)?_")
+_OTHER_METHODS = {
+    "dora_scale": "DoRA",
+    "lora_magnitude": "DoRA",
+    ".hada_": "LoHa",
+    ".lokr_": "LoKr",
+    "lora_mid": "LoCon",
+}
+
+
+def read_lora(
+    path: str | os.PathLike[str], tables: Sequence[KeyTable], strength: float = 1.0, *, idle: str | None = None
+) -> tuple[Change, ...]:
+    """The changes in a LoRA file, whose names may follow any of one model's `tables`.
+
+    A tensor that does not apply is an error. Only if it matches `idle`, a regular expression for layers that this
+    variant of the model does without, is it left out, with a note.
+    """
+    path = Path(path)
+    tensors, metadata = read_file(path)
+    tensors = fold_scales(tensors)
+    for mark, method in _OTHER_METHODS.items():
+        if name := next((name for name in tensors if mark in name), None):
+            raise InputError(f"{path} is a {method} adapter (it holds {name}); jaxcp applies plain LoRAs only")
+    parsed = {name: (match["module"], str(match.lastgroup)) for name in tensors if (match := _NAME.fullmatch(name))}
+    if not parsed:
+        raise InputError(f"{path} is not a LoRA: it holds {some(list(tensors))}, and no lora_A, lora_down or diff")
+    keys = max((_match(parsed, table) for table in tables), key=len)
+    modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name in keys:
+        module, role = parsed[name]
+        if role in modules[module]:
+            raise InputError(f"{path} holds several adapters for {module}; save each in a file of its own")
+        if not is_float(tensors[name].dtype) and role != "alpha":
+            raise InputError(f"{path}: {name} holds {tensors[name].dtype} values, not weights; use another copy")
+        modules[module][role] = tensors[name]
+    config = _peft_config(path, metadata)
+    changes = []
+    for name, key in keys.items():
+        module, role = parsed[name]
+        if role in ("down", "up", "up_bias"):
+            scale = strength * _scale(path, module, key, modules[module], config)
+        if role == "up":
+            changes.append(_checked(path, name, Change(key, tensors[name], modules[module]["down"], scale)))
+        elif role in _TARGETS:
+            change = Change(key, tensors[name], None, scale if role == "up_bias" else strength)
+            changes.append(_checked(path, name, change))
+    left = [name for name in tensors if name not in keys]
+    if foreign := [name for name in left if not (changes and idle and re.search(idle, name))]:
+        raise InputError(
+            f"{path} holds {some(foreign)} that the model has no place for; it is a LoRA for another model"
+        )
+    if not changes:
+        raise InputError(f"{path} holds alphas but no weights; download it again")
+    if left:
+        note(f"{path}: left out {some(left)}, for layers that this model does without")
+    return tuple(changes)
+
+
+def lora_tensors(lora: Lora, table: KeyTable, prefix: str) -> dict[str, Tensor]:
+    """`lora` under PEFT's names for the layers of `table`, and ComfyUI's for full differences. Scales are folded in."""
+    tensors = {}
+    for key, changes in touching(lora, table).items():
+        up, down, full = delta(key, changes)
+        module = prefix + key.name.removesuffix(".weight")
+        if len(down):
+            tensors[f"{module}.lora_A.weight"] = down.reshape(-1, *key.shape[1:])
+            tensors[f"{module}.lora_B.weight"] = up.reshape(*up.shape, *[1] * (len(key.shape) - 2))
+        if full is not None:
+            name = f"{module.removesuffix('.bias')}.diff_b" if module.endswith(".bias") else f"{module}.diff"
+            tensors[name] = full.reshape(key.shape)
+    return {name: Tensor.of(value) for name, value in tensors.items()}
+
+
+def _match(parsed: Mapping[str, tuple[str, str]], table: KeyTable) -> dict[str, Key]:
+    """The key that each tensor changes. kohya writes dots as underscores, so all names are compared that way."""
+    known = {key.name.replace(".", "_"): key for key in table.keys}
+    found = {}
+    for name, (module, role) in parsed.items():
+        module = module.replace("._orig_mod.", ".").replace(".", "_")
+        while True:
+            if key := next(filter(None, (known.get(module + end) for end in _TARGETS.get(role, ["_weight"]))), None):
+                found[name] = key
+            if key or not (prefix := _PREFIX.match(module)):
+                break
+            module = module[prefix.end() :]
+    return found
+
+
+def _peft_config(path: Path, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """PEFT keeps alpha in a file beside the weights, and diffusers in their metadata."""
+    if path.name.startswith("adapter_model."):
+        if not (beside := path.with_name("adapter_config.json")).exists():
+            raise InputError(f"{path} needs its adapter_config.json, which holds alpha; put that file beside it")
+        return read_json(beside)
+    try:
+        config = json.loads(metadata.get("lora_adapter_metadata", "{}"))
+        return {name.removeprefix("transformer."): value for name, value in config.items()}
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: its lora_adapter_metadata is not JSON; download it again") from error
+
+
+def _scale(path: Path, module: str, key: Key, roles: Mapping[str, Tensor], config: Mapping[str, Any]) -> float:
+    if "down" not in roles or "up" not in roles:
+        raise InputError(f"{path} holds only one of the two matrices of {module}; download it again")
+    rank = max((*roles["down"].shape, 1)[0], 1)
+    try:
+        if "alpha" in roles:
+            alpha = float(roles["alpha"].read().astype(np.float64).item())
+        else:
+            layer, patterns = key.name.rpartition(".")[0], config.get("alpha_pattern") or {}
+            special = (value for pattern, value in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", layer))
+            alpha = float(next(special, config.get("lora_alpha", rank)))
+    except (ValueError, TypeError, AttributeError, OverflowError, re.error):
+        alpha = math.nan
+    if not abs(alpha) < 1e30:
+        raise InputError(f"{path}: the alpha of {module} is not a finite number; download it again")
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def _checked(path: Path, name: str, change: Change) -> Change:
+    found, needed = change.up.shape, change.key.shape
+    if change.down is None:
+        fits = [size for size in found if size != 1] == [size for size in needed if size != 1]
+    elif len(found) < 2 or len(change.down.shape) < 2 or not 0 < math.prod(found[1:]) == change.down.shape[0]:
+        raise InputError(f"{path}: {name} and its other half differ in rank; download it again")
+    else:
+        found = (found[0], *change.down.shape[1:])
+        fits = found[:1] == needed[:1] and math.prod(found) == math.prod(needed)
+    if not fits:
+        raise InputError(
+            f"{path} is a LoRA for another model size: {name} changes a {list(found)} weight, "
+            f"and this model's is {list(needed)}; use one made for this model"
+        )
+    return change

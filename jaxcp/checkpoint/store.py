@@ -1,0 +1,172 @@
+"""jaxcp's own format: a folder with `jaxcp.json`, one Orbax checkpoint for each network, and plain files.
+
+Tensors keep the authors' names, shapes and dtypes. Stacking, fusing and permuting happen at load, so tuning a model
+never changes the format.
+"""
+
+import dataclasses
+import functools
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxcp.checkpoint.readers import read_head
+from jaxcp.checkpoint.repo import Repo
+from jaxcp.checkpoint.safetensors import DTYPES
+from jaxcp.checkpoint.tensor import Tensor, Tensors, are_sizes, cut_off, damaged, one_line
+from jaxcp.files import atomic_path
+from jaxcp.messages import InputError
+
+INDEX = "jaxcp.json"
+VERSION = 1
+_BATCH_BYTES = 2**28  # small tensors are written together, since each commit waits for the disk
+_CHUNK_BYTES = 2**25
+_BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()}
+
+
+class Stored(NamedTuple):
+    """One network in a store."""
+
+    kind: str
+    settings: Mapping[str, Any]
+    tensors: Tensors
+
+
+@dataclasses.dataclass(frozen=True)
+class Store:
+    """An open store. A network's files are fetched and checked when `part` asks for it."""
+
+    repo: Repo
+    preset: str | None
+    kinds: Mapping[str, str]  # the kind of each network, by its name
+    index: Mapping[str, Any] = dataclasses.field(repr=False)
+
+    @classmethod
+    def open(cls, repo: Repo) -> "Store | None":
+        """The store that `repo` holds, or None if it holds something else."""
+        if INDEX not in repo.files:
+            return None
+        index, file = repo.json(INDEX), f"{repo.name}/{INDEX}"
+        version = index.get("version")
+        if type(version) is int and version > VERSION:
+            raise InputError(
+                f"{file} is from a newer jaxcp (store version {version}; this one reads {VERSION}); upgrade jaxcp"
+            )
+        if version != VERSION or not _is_index(index):
+            raise damaged(file, "it does not describe a store")
+        return cls(repo, index.get("preset"), {name: part["kind"] for name, part in index["parts"].items()}, index)
+
+    def settings(self, name: str) -> Mapping[str, Any]:
+        """The config of one of `kinds`. Fetches nothing."""
+        return self.index["parts"][name]["settings"]
+
+    def part(self, name: str) -> Stored:
+        """One of `kinds`, with its tensors unread."""
+        entry = self.index["parts"][name]
+        for relative, size in entry["files"].items():
+            path = self.repo.path(f"{name}/{relative}")
+            if size:
+                read_head(path)
+            if path.stat().st_size < size:
+                raise cut_off(path, size)
+        folder = self.repo.path(f"{name}/manifest.ocdbt").parent
+        tensors = {}
+        for key, (dtype, shape) in entry["tensors"].items():
+            read = functools.partial(_read, folder, key, tuple(shape), _BY_NAME[dtype])
+            tensors[key] = Tensor(tuple(shape), _BY_NAME[dtype], read, str(folder))
+        if sum(tensor.nbytes for tensor in tensors.values()) > sum(entry["files"].values()):
+            raise damaged(f"{self.repo.name}/{INDEX}", f"the shapes of {name} reach outside its files")
+        return Stored(entry["kind"], entry["settings"], tensors)
+
+
+def write_store(
+    path: str | os.PathLike[str],
+    parts: Mapping[str, Stored],
+    *,
+    preset: str | None = None,
+    files: Mapping[str, Path] | None = None,
+) -> None:
+    """Write named networks a tensor at a time, with copies of `files`. The folder appears whole or not at all."""
+    index: dict[str, Any] = {"version": VERSION, "preset": preset, "parts": {}}
+    with atomic_path(path) as draft:
+        draft.mkdir()
+        for name, (kind, settings, tensors) in parts.items():
+            _write(folder := draft / name, tensors)
+            written = sorted(file for file in folder.rglob("*") if file.is_file())
+            index["parts"][name] = {
+                "kind": kind,
+                "settings": dict(settings),
+                "files": {file.relative_to(folder).as_posix(): file.stat().st_size for file in written},
+                "tensors": {key: [np.dtype(tensor.dtype).name, tensor.shape] for key, tensor in tensors.items()},
+            }
+        for name, source in (files or {}).items():
+            shutil.copyfile(source, draft / name)
+        (draft / INDEX).write_text(json.dumps(index))  # last, so that what a killed process leaves is no store
+
+
+def _is_index(index: Mapping[str, Any]) -> bool:
+    try:
+        return isinstance(index.get("preset"), str | None) and all(
+            (name + part["kind"]).isprintable()
+            and isinstance(part["settings"], dict)
+            and all(are_sizes([size]) for size in part["files"].values())
+            and all(key.isprintable() and are_sizes(row[1]) for key, row in part["tensors"].items())
+            and all(dtype in _BY_NAME for dtype, _ in part["tensors"].values())
+            for name, part in index["parts"].items()
+        )
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return False
+
+
+def _read(folder: Path, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    import tensorstore  # what Orbax itself reads with; importing Orbax would add a second to every start
+
+    kvstore = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}, "path": f"{name}/"}
+    spec = {"driver": "zarr3", "kvstore": kvstore, "fill_missing_data_reads": False}
+    try:
+        array = tensorstore.open(spec, read=True, shape=shape, dtype=dtype).result()
+        return array.read().result()
+    except ValueError as error:
+        raise damaged(folder, f"{name} cannot be read ({one_line(error)[:100]})") from error
+
+
+def _write(folder: Path, tensors: Tensors) -> None:
+    import orbax.checkpoint as ocp
+
+    class Streamed(ocp.type_handlers.NumpyHandler):
+        """Saves what Orbax restores as NumPy arrays, but reads each only when its turn comes."""
+
+        async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> list[Any]:
+            for batch in _batches(values):
+                chunks = [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)] * len(values[batch])
+                commits = await super().serialize([np.asarray(t.read()) for t in values[batch]], infos[batch], chunks)
+                while commits:  # a commit holds on to its arrays
+                    commits.pop().result()  # type: ignore[attr-defined]
+            return []
+
+    alone = ocp.options.MultiprocessingOptions(active_processes={0})  # in a cluster, the others do not take part
+    handler = ocp.PyTreeCheckpointHandler(
+        use_zarr3=True,
+        use_compression=False,  # weights hardly shrink, and zstd is slower than a disk
+        multiprocessing_options=alone,
+        type_handler_registry=ocp.type_handlers.create_type_handler_registry(
+            (Tensor, Streamed(deepcopy_host_arrays=False))
+        ),
+    )
+    with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+        checkpointer.save(folder, dict(tensors))
+
+
+def _batches(tensors: Sequence[Tensor]) -> Iterator[slice]:
+    start = size = 0
+    for end, tensor in enumerate(tensors):
+        if size and size + tensor.nbytes > _BATCH_BYTES:
+            yield slice(start, end)
+            start, size = end, 0
+        size += tensor.nbytes
+    yield slice(start, len(tensors))

@@ -56,7 +56,9 @@ def test_reads_what_was_saved(tmp_path, suffix):
     assert [len(chunk) for chunk in video.chunks(3)] == [len(chunk) for chunk in video.chunks(3)] == [3, 3, 2]
 
 
-@pytest.mark.parametrize(("name", "codec"), [("a:b.mov", "prores_ks"), ("a.webm", "libvpx-vp9"), ("a.mp4", "libvpx-vp9")])
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a:b.mov", "prores_ks"), ("a.webm", "libvpx-vp9"), ("a.mp4", "libvpx-vp9")]
+)
 def test_odd_sizes_beside_longer_sound(tmp_path, monkeypatch, name, codec):
     pix_fmt = "yuva444p10le" if codec == "prores_ks" else "yuv420p"
     write(tmp_path / name, np.full((7, 33, 47, 3), 200, np.uint8), codec, pix_fmt, audio=2)

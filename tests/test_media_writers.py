@@ -44,6 +44,13 @@ def test_mp4_pads_odd_sides(tmp_path, capsys, height, width):
     assert "repeated" in capsys.readouterr().err
 
 
+def test_the_same_frames_make_the_same_mp4(tmp_path):
+    video = np.sin(np.moveaxis(np.mgrid[:17, :48, :80], 0, -1) @ np.random.default_rng(0).uniform(0, 0.2, (3, 3)))
+    for index in range(4):
+        save_video(video, tmp_path / f"{index}.mp4")
+    assert len({file.read_bytes() for file in tmp_path.iterdir()}) == 1
+
+
 def test_gif_keeps_every_frame_and_the_pace(tmp_path):
     colours = [(255, 0, 0), (255, 0, 0), (3, 200, 77), (9, 9, 9)]
     save_video(flat(*colours, height=5, width=7), tmp_path / "a.gif", metadata=METADATA)

@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -54,12 +55,10 @@ def _video_stream(file: InputContainer, path: str | os.PathLike[str]) -> av.Vide
 def _decode(file: InputContainer, stream: av.VideoStream, path: str | os.PathLike[str]) -> Iterator[av.VideoFrame]:
     """FFmpeg stops without a word where a file is cut off, and paints over damage. Both are errors here."""
     damaged = jaxcp.InputError(f"cannot read {path}: it is cut off or damaged; export or download it again")
-    decoder = stream.codec_context
+    decoder: Any = stream.codec_context
     if {key.lower(): value for key, value in stream.metadata.items()}.get("alpha_mode") == "1":
         # FFmpeg's own VP8 and VP9 decoders drop a WebM's alpha.
-        decoder = av.VideoCodecContext.create(
-            {"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(decoder.name, decoder.name), "r"
-        )
+        decoder = av.CodecContext.create({"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(decoder.name, decoder.name), "r")
     end = 0.0
     for packet in file.demux():
         if packet.pts is not None and packet.time_base:

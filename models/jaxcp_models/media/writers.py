@@ -23,6 +23,8 @@ Frames = Iterator[Float[np.ndarray, "h w c"]]
 
 _BT709 = 1  # FFmpeg's number for this matrix, these primaries and this transfer curve
 _LIMITED_RANGE = 1
+# By default x264's output depends on the core count and, with AVX-512, differs from run to run.
+_X264 = {"crf": "16", "threads": "4", "x264-params": "cpu-independent=1"}
 
 
 def check_output(path: str | os.PathLike[str], frames: int | None = None) -> None:
@@ -105,7 +107,7 @@ def _write_mp4(frames: Frames, path: Path, fps: Fraction, comment: str) -> None:
     with av.open(path, "w", format="mp4", options={"movflags": "+faststart"}) as file:
         if comment:
             file.metadata["comment"] = comment
-        stream = file.add_stream("libx264", rate=fps, options={"crf": "16"})
+        stream = file.add_stream("libx264", rate=fps, options=_X264)
         stream.height, stream.width, stream.pix_fmt = height, width, "yuv420p"
         # Untagged, a player guesses the matrix from the size, and a wrong guess shifts every colour.
         codec = stream.codec_context
@@ -132,7 +134,9 @@ def _write_gif(frames: Frames, path: Path, fps: Fraction, comment: str) -> None:
     ticks = max(100 / fps, Fraction(2))  # a GIF counts hundredths of a second
     with path.open("wb") as file:
         for index, frame in enumerate(frames):
-            image = Image.fromarray(to_bytes(frame)).quantize()
+            image = Image.fromarray(to_bytes(frame))
+            # Choosing the colours takes nearly all the time, so a sample of the pixels does it.
+            image = image.quantize(palette=image.resize((128, 128), Image.Resampling.NEAREST).quantize())
             if index == 0:
                 file.writelines(GifImagePlugin.getheader(image.copy(), info={"loop": 0, "comment": comment})[0])
             delay = math.floor((index + 1) * ticks) - math.floor(index * ticks)

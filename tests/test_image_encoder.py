@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from jaxcp import InputError
-from jaxcp.checkpoint import Tensor, export_weights
+from jaxcp.checkpoint import Tensor
 from jaxcp_models.encoders.clip import CLIPConfig, encode_image
 from jaxcp_models.media import cover, resize
 from jaxcp_models.parts import Part
@@ -52,8 +52,7 @@ def test_matches_transformers(name, activation):
 
 def test_layouts_meshes_and_dtypes_agree():
     part = Part.read(CLIPConfig, random_tensors(TINY, "original"), TINY.settings("original"))
-    converted = export_weights(part.load(None, np.float32), TINY.keys("diffusers"))
-    twin = Part.read(CLIPConfig, converted, TINY.settings("diffusers"))
+    twin = Part.read(CLIPConfig, part.in_layout("diffusers").tensors, TINY.settings("diffusers"))
     assert (part.config, twin.config, twin.layout) == (TINY, TINY, "diffusers")
     expected = encode_image(part, noise(30, 50), mesh_of(1), "fp32")
     assert (expected.shape, expected.dtype) == ((257, TINY.dim), np.float32)

@@ -8,17 +8,17 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from jaxcp import InputError
-from jaxcp.checkpoint import Tensor
+from jaxcp.checkpoint import Tensor, abstract, read_tensors
 from jaxcp_models.encoders import text
 from jaxcp_models.encoders.layers import apply
-from jaxcp_models.encoders.t5 import T5Config, relative_buckets
+from jaxcp_models.encoders.t5 import Block, T5Config, relative_buckets
 from jaxcp_models.encoders.text import TextEncoder, clean_prompt
 from jaxcp_models.parts import Part
 from tests.encoders import random_tensors
+from tests.h100 import GIB, compile_for, h100_mesh, peak_bytes
 from tests.support import ORACLE, SHARDED, assert_close, manifest, mesh_of, unavailable
 
 WORDS = ["<pad>", "</s>", "<unk>", "a", "red", "fox", "in", "the", "snow", "&"]
@@ -95,7 +95,7 @@ def test_real_flan_t5_matches_transformers():
         folder = Path(huggingface_hub.snapshot_download("google/flan-t5-small", allow_patterns=files))
     except OSError as error:
         unavailable(f"cannot download google/flan-t5-small: {error}")
-    tensors = {name: Tensor.of(value) for name, value in load_file(folder / "model.safetensors").items()}
+    tensors = read_tensors(folder / "model.safetensors")
     part = Part.read(T5Config, tensors, json.loads((folder / "config.json").read_text()))
     prompts = [
         "A red fox trots through fresh snow.",
@@ -134,13 +134,13 @@ def test_manifests_are_accounted_for(name, layout, config):
 def test_layouts_agree(words, shared_bias):
     config = dataclasses.replace(TINY, shared_bias=shared_bias)
     original = random_tensors(config, "original")
-    pairs = zip(config.keys("original").keys, config.keys("diffusers").keys, strict=True)
-    converted = {theirs.name: original[ours.name] for ours, theirs in pairs}
+    converted = dict(Part(config, original).in_layout("diffusers").tensors)
     converted["encoder.embed_tokens.weight"] = converted.pop("shared.weight")
     converted["lm_head.weight"] = converted["decoder.final_layer_norm.weight"] = Tensor.of(np.zeros(1))
     parts = [Part.read(T5Config, tensors) for tensors in (original, converted)]
     assert parts[0].config == parts[1].config == config
-    assert_close(encode(parts[0], words), encode(parts[1], words), 0)
+    for other in (parts[1], parts[1].in_layout("original")):
+        assert_close(encode(other, words), encode(parts[0], words), 0)
 
 
 def test_reads_its_own_settings_and_not_the_dits(part):
@@ -195,6 +195,14 @@ def test_one_layer_is_on_the_device_at_a_time(part, words):
     tensors = {name: dataclasses.replace(t, read=lambda t=t: read(t)) for name, t in part.tensors.items()}
     encode(dataclasses.replace(part, tensors=tensors), words)
     assert max(held) - held[0] == 1
+
+
+@pytest.mark.slow
+def test_a_full_size_layer_needs_little_of_an_h100():
+    block = abstract(lambda rngs: Block(T5Config(), jax.numpy.bfloat16, rngs))
+    x, tokens = np.zeros((512, 4096), np.float32), np.int32(9)
+    peak = peak_bytes(compile_for(h100_mesh(), apply, block, x, tokens))
+    assert peak < 0.6 * GIB
 
 
 def test_cache_drops_the_least_recently_used(part, words, monkeypatch):

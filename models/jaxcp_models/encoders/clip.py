@@ -156,7 +156,7 @@ def _usual_heads(dim: int, file: str) -> int:
     width = CLIPConfig.dim // CLIPConfig.heads
     heads = dim // width if dim % width == 0 else math.gcd(dim, CLIPConfig.heads)
     if dim != CLIPConfig.dim:
-        jaxcp.note(f"taking {file} to have {heads} heads; if it has not, set num_attention_heads in its config.json")
+        jaxcp.note(f"guessing {heads} heads for {file}; config.json can state hidden_size and num_attention_heads")
     return heads
 
 

@@ -29,7 +29,7 @@ def one_device(mesh: Mesh | None) -> Iterator[Mesh]:
 
 def load_module(part: Part[Any], name: str, mesh: Mesh, dtype: DTypeLike, layer: int | None = None) -> Any:
     """The submodule `name` of a network, or one layer of it if it is a `Stack`. No other tensor is read."""
-    module, path = getattr(abstract_model(part.config, dtype), name), [name]
+    module, path = getattr(abstract_model(part.config, jnp.dtype(dtype)), name), [name]
     if layer is not None:
         module = jax.tree.map(lambda stacked: jax.ShapeDtypeStruct(stacked.shape[1:], stacked.dtype), module.layers)
         path.append("layers")

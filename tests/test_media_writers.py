@@ -46,10 +46,11 @@ def test_mp4_pads_odd_sides(tmp_path, capsys, height, width):
 
 def test_the_same_frames_make_the_same_mp4(tmp_path):
     rng = np.random.default_rng(0)
-    video = np.sin(np.moveaxis(np.mgrid[:17, :48, :80], 0, -1) @ rng.uniform(0, 0.1, (3, 3)))
+    t, y, x = np.mgrid[:17, :48, :80]
+    video = np.sin(np.stack([x / 40 + t / 9, y / 30 + t / 7, (x + y) / 60], -1))
     for index in range(4):
         litter = [rng.random(size) for size in rng.integers(100, 20000, 200)]
-        del litter  # x264's variation shows only when freed memory differs between runs
+        del litter  # so that freed memory differs between runs
         save_video(video, tmp_path / f"{index}.mp4")
     assert len({file.read_bytes() for file in tmp_path.iterdir()}) == 1
 

@@ -2,7 +2,7 @@
 
 from jaxcp.files import atomic_path, check_writable
 from jaxcp.kernels.hardware import free_memory, matmul_precision, resolve_dtype
-from jaxcp.messages import InputError, note, progress
+from jaxcp.messages import InputError, note, notes_held, progress
 from jaxcp.parallel import Split, all_to_all, auto_mesh, broadcast, describe_mesh, make_mesh, split
 from jaxcp.parallel.attention import attention, shard_attention
 from jaxcp.parallel.spans import block_causal
@@ -22,6 +22,7 @@ __all__ = [
     "make_mesh",
     "matmul_precision",
     "note",
+    "notes_held",
     "progress",
     "resolve_dtype",
     "shard_attention",

@@ -2,12 +2,16 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 T = TypeVar("T")
+
+_held: ContextVar[list[str] | None] = ContextVar("held notes", default=None)
 
 
 class InputError(ValueError):
@@ -16,7 +20,23 @@ class InputError(ValueError):
 
 def note(message: str) -> None:
     """Print one line about a choice that was made for the user."""
-    print(f"jaxcp: {message}", file=sys.stderr, flush=True)
+    if (held := _held.get()) is not None:
+        held.append(message)
+    else:
+        print(f"jaxcp: {message}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def notes_held() -> Iterator[None]:
+    """Print the block's notes only once it has succeeded, so that an error in it is the only line."""
+    held: list[str] = []
+    token = _held.set(held)
+    try:
+        yield
+    finally:
+        _held.reset(token)
+    for message in held:
+        note(message)
 
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:

@@ -1,3 +1,4 @@
+import functools
 import os
 import tempfile
 from pathlib import Path
@@ -8,6 +9,7 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(tempfile.gettempdir(
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 
 import jax
+import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -15,3 +17,15 @@ jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("quick", max_examples=8, deadline=None, derandomize=True, suppress_health_check=HealthCheck)
 settings.register_profile("exhaustive", settings.get_profile("quick"), max_examples=100)
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(model, layout)` is the folder of a tiny checkpoint, written once. Copy it before you change it."""
+    from tests.tiny import write_model
+
+    @functools.cache
+    def folder(model="t2v", layout="diffusers"):
+        return write_model(tmp_path_factory.mktemp(model), model, layout)
+
+    return folder

@@ -1,1 +1,7 @@
-"""The model zoo and the `jaxcp` command."""
+"""Video models on jaxcp, and the `jaxcp` command."""
+
+from jaxcp_models.loading import load
+from jaxcp_models.pipeline import Pipeline
+from jaxcp_models.video import save_video
+
+__all__ = ["Pipeline", "load", "save_video"]

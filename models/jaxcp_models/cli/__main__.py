@@ -1,0 +1,5 @@
+"""`python -m jaxcp_models.cli`."""
+
+from jaxcp_models.cli import main
+
+main()

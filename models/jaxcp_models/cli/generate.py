@@ -1,0 +1,81 @@
+"""`jaxcp generate`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import jaxcp
+from jaxcp_models import catalog, load, media, save_video
+from jaxcp_models.cli import options
+from jaxcp_models.request import Request
+from jaxcp_models.windows import plan_windows
+
+
+def _option(text: str, metavar: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, show_default=False)
+
+
+def generate(
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What the video shows.")],
+    out: Annotated[Path, _option("A .mp4, .gif, .png or .npy file.", "OUT", "-o", "--out")],
+    model: options.Model,
+    preset: options.PresetName = None,
+    negative: Annotated[str | None, _option("What to steer away from.")] = None,
+    frames: Annotated[int | None, _option("How many frames.")] = None,
+    height: Annotated[int | None, _option("In pixels.")] = None,
+    width: Annotated[int | None, _option("In pixels.")] = None,
+    fps: Annotated[float | None, _option("Frames a second.")] = None,
+    steps: Annotated[int | None, _option("Denoising steps.")] = None,
+    timesteps: Annotated[str | None, _option("The steps themselves, such as 1000,750,500,250.", "T,...")] = None,
+    shift: Annotated[float | None, _option("How far the steps crowd toward high noise.")] = None,
+    solver: Annotated[str | None, _option("The solver.", "unipc|euler|dpm++")] = None,
+    guidance: Annotated[float | None, _option("The guidance scale. 1 runs the prompt alone.")] = None,
+    guidance_low: Annotated[float | None, _option("The same for a low-noise expert.")] = None,
+    seed: Annotated[int, _option("The noise's seed. Default: 0.")] = 0,
+    noise: Annotated[str | None, _option("The starting noise itself, [T, H, W, C].", "F.npy")] = None,
+    teacache: Annotated[float, _option("Skip similar steps, up to this drift. Approximate; 0 is off.")] = 0.0,
+    teacache_ref_steps: Annotated[bool, _option("TeaCache's longer warm-up.", None, "--teacache-ref-steps")] = False,
+    image: Annotated[str | None, _option("The first frame.", "F")] = None,
+    end_image: Annotated[str | None, _option("Long video: the frame to end toward.", "F")] = None,
+    video: Annotated[str | None, _option("Long video: a clip to extend. --frames counts its frames too.", "F")] = None,
+    then: Annotated[list[str] | None, _option("Long video: the next window's prompt. Repeatable.", "TEXT")] = None,
+    window: Annotated[int | None, _option("Long video: frames made at once.")] = None,
+    overlap: Annotated[int | None, _option("Long video: frames that a window takes from the last.")] = None,
+    history_noise: Annotated[float | None, _option("Long video: noise on those frames, out of 1000.")] = None,
+    ar_step: Annotated[int, _option("Long video: steps by which each block trails the last.")] = 0,
+    block: Annotated[int, _option("Long video: latent frames in a block.")] = 1,
+    causal: Annotated[bool, _option("Long video: a block sees no later one.", None, "--causal")] = False,
+    dtype: options.Dtype = None,
+    devices: options.Devices = None,
+    layout: options.Layout = None,
+) -> None:
+    """Make a video from a prompt. What you leave out is as the model's authors set it."""
+    asked = {name: value for name, value in locals().items() if name in Request.__dataclass_fields__}
+    asked |= {"prompt": [prompt, *then] if then else prompt, "timesteps": _numbers(timesteps)}
+    media.check_output(out)
+    mesh = options.set_up_devices(devices, layout)
+    if not Path(model).exists() and (known := catalog.published_as(model)):  # refuse before the download
+        known = catalog.named(preset) if preset else known
+        request = Request(**asked).resolve(known)
+        media.check_output(out, plan_windows(request, known)[-1].end)
+    with jaxcp.notes_held():
+        options.mention_cpu_devices(devices, mesh)
+        pipe = load(model, mesh=mesh, devices=devices, dtype=dtype, preset=preset)
+        stream = pipe.stream(**asked)
+        media.check_output(out, stream.frames)
+    try:
+        save_video(stream, out)
+    except BaseException:
+        if pipe.latents is not None:
+            save_video(pipe.latents, kept := out.with_suffix(".latents.npy"))
+            jaxcp.note(f"decoding did not finish; `jaxcp decode {kept}` can try again")
+        raise
+    jaxcp.note(f"wrote {out}")
+
+
+def _numbers(text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.strip("[] ").replace(",", " ").split()]
+    except ValueError:
+        raise jaxcp.InputError(f"cannot read --timesteps {text!r}; give numbers, as in 1000,750,500,250") from None

@@ -1,0 +1,56 @@
+"""The options that every command that computes has."""
+
+import contextlib
+import math
+import re
+from typing import Annotated
+
+import jax
+import typer
+from jax.sharding import Mesh
+
+import jaxcp
+
+Model = Annotated[str, typer.Option(metavar="ID|DIR", help="A hub id or a folder, PyTorch or converted.")]
+PresetName = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Which model this is, where its files cannot tell.")
+]
+Dtype = Annotated[
+    str | None, typer.Option(metavar="bf16|fp16|fp32", help="Default: the fastest that the devices have.")
+]
+Devices = Annotated[
+    int | None,
+    typer.Option(help="How many devices to use. Default: all. Without a GPU or TPU, makes so many CPU devices."),
+]
+Layout = Annotated[
+    str | None, typer.Option("--mesh", metavar="AXIS=N,...", help="Such as ring=2,ulysses=4. Default: chosen for you.")
+]
+
+_MOST_CPU_DEVICES = 256
+
+
+def set_up_devices(devices: int | None, layout: str | None) -> Mesh | None:
+    """Make CPU devices if they are wanted, and return the mesh that `--mesh` names. Call it before any JAX work."""
+    sizes = _parse(layout) if layout is not None else None
+    count = devices if devices is not None else math.prod(sizes.values()) if sizes else None
+    if count is not None and count < 1 and not sizes:
+        raise jaxcp.InputError(f"--devices is {count}; use a whole number from 1 up")
+    if count is not None and 1 < count <= _MOST_CPU_DEVICES:
+        with contextlib.suppress(RuntimeError):  # JAX has started already, in a program that calls us
+            jax.config.update("jax_num_cpu_devices", count)
+    mesh = jaxcp.make_mesh(devices=devices, **(sizes or {}))
+    return mesh if sizes else None
+
+
+def mention_cpu_devices(devices: int | None, mesh: Mesh | None) -> None:
+    """Say that several CPU devices are not several machines. Call it once the input has been accepted."""
+    if jax.default_backend() == "cpu" and (count := mesh.size if mesh else devices or 1) > 1:
+        jaxcp.note(f"there is no accelerator, so {count} CPU devices share this machine's cores")
+
+
+def _parse(layout: str) -> dict[str, int]:
+    pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*(\d{1,6})\s*", part) for part in layout.split(",")]
+    sizes = {pair[1].lower(): int(pair[2]) for pair in pairs if pair}
+    if len(sizes) != len(pairs):
+        raise jaxcp.InputError(f"cannot read --mesh {layout!r}; name each axis once, as in ring=2,ulysses=4")
+    return sizes

@@ -1,0 +1,147 @@
+"""The one sampling loop: any model, any task, one window."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+import jaxcp
+from jaxcp import InputError, Split, sampling
+from jaxcp_models.patches import patchify, unpatchify
+from jaxcp_models.presets import Preset
+from jaxcp_models.request import Request
+from jaxcp_models.windows import Window
+
+Latents = Float[np.ndarray, "t h w c"]
+
+_HISTORY_NOISE = 20  # as SkyReels' authors advise, out of 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Conditions:
+    """What steers a window."""
+
+    text: Float[np.ndarray, "branches m d"]
+    image: Float[np.ndarray, "i d"] | None = None  # an image encoder's features
+    channels: Float[np.ndarray, "t h w k"] | None = None  # joined to the latents on their way into the DiT
+
+
+@dataclasses.dataclass(frozen=True)
+class Denoiser:
+    """Takes one window from noise to clean latents, on the current mesh."""
+
+    request: Request
+    preset: Preset
+    window: Window
+    conditions: Conditions
+    rng: np.random.Generator
+    on_step: Callable[[Array], None]
+
+    def run(self, latents: Latents, load: Callable[[str], Any]) -> Latents:
+        """`latents` is noise, but for the given frames. `load` fetches an expert, and may free the other to do so."""
+        solver = self.request.make_solver()
+        state = solver.init(jax.device_put(latents, jax.P()))
+        low = self.window.schedule.timesteps.max(1) < (self.preset.boundary or 0)
+        for name, rows, scale in ("dit", ~low, self.request.guidance), ("dit_low", low, self.request.guidance_low):
+            if rows.any():
+                state = self._run_expert(load(name), solver, state, np.flatnonzero(rows), scale)
+        if not np.isfinite(result := np.asarray(state.sample)).all():
+            raise InputError("the DiT gave NaN or infinity; check the weights and the guidance, or use --dtype fp32")
+        return result
+
+    def _run_expert(
+        self, dit: Any, solver: sampling.Solver, state: sampling.SolverState, rows: np.ndarray, scale: float
+    ) -> sampling.SolverState:
+        request, conditions, given = self.request, self.conditions, self.window.given
+        # The model sees its history slightly noised, which keeps errors from building up window after window.
+        level = (
+            request.history_noise if request.history_noise is not None else _HISTORY_NOISE * bool(self.window.history)
+        )
+        noised = np.logical_and.accumulate(given) & (level > 0)
+        timesteps = np.where(noised, level, self.window.schedule.timesteps[rows]).astype(np.float32)
+        if self.preset.overlap is None and not given.any():
+            timesteps = timesteps[:, :1]
+        fps, skips = np.float32(request.fps), self._skips(dit, timesteps)
+        context = _context(dit, conditions.text, conditions.image)
+        channels = jax.device_put(conditions.channels, jax.P())
+        residual = _no_residual(dit, state.sample, channels, request.branches) if request.teacache else None
+        static = {"branches": request.branches, "causal_block": request.block if request.causal else None}
+        for row, timestep, skip in jaxcp.progress(zip(rows, timesteps, skips, strict=True), "denoise", len(rows)):
+            x = self._add_noise(state.sample, noised, level / 1000) if noised.any() else state.sample
+            v, residual = predict(dit, x, channels, timestep, context, np.float32(scale), fps, residual, skip, **static)
+            previous, state = state, solver.step(state, v, self.window.schedule.index[row])
+            previous.sample.block_until_ready()  # the bar stays honest, and the device is never left idle
+            self.on_step(state.sample)
+        return jax.block_until_ready(state)
+
+    def _add_noise(self, x: Array, frames: Bool[np.ndarray, " t"], share: float) -> Array:
+        noise = np.zeros(x.shape, np.float32)
+        noise[frames] = self.rng.standard_normal(noise[frames].shape, np.float32)
+        return _mix(x, noise, np.float32(share * frames)[:, None, None, None])
+
+    def _skips(self, dit: Any, timesteps: Float[np.ndarray, "rows t"]) -> Bool[np.ndarray, " rows"]:
+        if not self.request.teacache:
+            return np.zeros(len(timesteps), bool)
+        which = int(self.request.teacache_ref_steps)
+        rule = (self.preset.teacache or (sampling.TeaCache(), sampling.TeaCache(warmup=5, final=0)))[which]
+        signals = (_embed_time(dit, row[None], np.float32(self.request.fps))[which] for row in timesteps)
+        skips = rule.skips(signals, self.request.teacache)
+        listed = ", ".join(map(str, np.flatnonzero(skips)))
+        jaxcp.note(f"TeaCache skips {skips.sum()} of {len(skips)} steps" + f": {listed}" * bool(listed))
+        return skips
+
+
+@functools.partial(jax.jit, static_argnames=("branches", "causal_block"), donate_argnames="residual")
+def predict(
+    dit: Any,
+    latents: Float[Array, "t h w c"],
+    channels: Float[Array, "t h w k"] | None,
+    timestep: Float[ArrayLike, " t"],
+    context: Any,
+    scale: ArrayLike,
+    fps: ArrayLike,
+    residual: Split | None = None,
+    skip: ArrayLike = False,
+    *,
+    branches: int = 2,
+    causal_block: int | None = None,
+) -> tuple[Float[Array, "t h w c"], Split | None]:
+    """The guided velocity, and TeaCache's residual if it is in use."""
+    x, cond, grid = _embed(dit, latents, channels, branches, timestep, fps=fps, causal_block=causal_block)
+    blocks = functools.partial(dit.run_blocks, cond=cond, context=context)
+    x, residual = (blocks(x), None) if residual is None else sampling.run_or_reuse(blocks, x, residual, skip)
+    velocities = unpatchify(dit.unembed(x, cond).gather(), grid, dit.config.patch)
+    return sampling.guide(velocities, scale, branches), residual
+
+
+def _embed(dit: Any, latents: Array, channels: Array | None, branches: int, timestep: Any, **options: Any) -> Any:
+    x = latents if channels is None else jnp.concatenate([latents, channels], -1)
+    patches, grid = patchify(x[None], dit.config.patch)
+    tokens = jaxcp.split(sampling.spread_branches(patches.repeat(branches, 0)), 1, striped=True)
+    return *dit.embed(tokens, grid, timestep[None], **options), grid
+
+
+@functools.partial(jax.jit, static_argnames="branches")
+def _no_residual(dit: Any, latents: Array, channels: Array | None, branches: int) -> Split:
+    return _embed(dit, latents, channels, branches, jnp.zeros(1))[0].map(jnp.zeros_like)
+
+
+@jax.jit
+def _context(dit: Any, text: Array, image: Array | None) -> Any:
+    images = None if image is None else sampling.spread_branches(image[None].repeat(len(text), 0))
+    return dit.context(sampling.spread_branches(text), images)
+
+
+@jax.jit
+def _embed_time(dit: Any, timestep: Array, fps: Array) -> tuple[Array, Array]:
+    return dit.embed_time(timestep, fps)
+
+
+@jax.jit
+def _mix(x: Array, noise: Array, share: Array) -> Array:
+    return (1 - share) * x + share * noise

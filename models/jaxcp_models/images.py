@@ -1,0 +1,53 @@
+"""Bringing a picture to the video's size, in the way of each model's authors."""
+
+import math
+
+import numpy as np
+from jaxtyping import Float
+from PIL import Image
+
+from jaxcp import note
+from jaxcp_models import media
+from jaxcp_models.media.pixels import to_bytes, to_floats
+from jaxcp_models.presets import Preset
+
+Size = tuple[int, int]
+Picture = Float[np.ndarray, "h w 3"]
+
+
+def size_for(picture: Size | None, height: int | None, width: int | None, preset: Preset) -> Size:
+    """The video's size. What the user leaves open follows the picture's shape, at the model's usual area."""
+    if picture is None or (height and width):
+        return height or preset.height, width or preset.width
+
+    def on_grid(side: float) -> int:
+        return max(1, int(side // preset.grid)) * preset.grid
+
+    ratio, area = picture[0] / picture[1], preset.height * preset.width
+    if height or width:
+        return height or on_grid((width or 0) * ratio), width or on_grid((height or 0) / ratio)
+    if preset.fit == "crop":
+        return (preset.width, preset.height) if ratio > 1 else (preset.height, preset.width)
+    height, width = on_grid(math.sqrt(area * ratio)), on_grid(math.sqrt(area / ratio))
+    if preset.fit == "stretch":
+        return height, width
+    sizes = (height, on_grid(area / height)), (on_grid(area / width), width)
+    return min(sizes, key=lambda size: abs(math.log(size[0] / size[1] / ratio)))
+
+
+def fit(picture: Picture, height: int, width: int, preset: Preset) -> Picture:
+    """Resize. A picture of another shape than the video is cropped about its centre, never distorted."""
+    rows, columns = picture.shape[:2]
+    alike = abs(height * columns - width * rows) <= preset.grid * max(rows, columns)  # as far as the grid allows
+    if not alike:
+        note(f"the {columns}x{rows} picture is cropped to the shape of {width}x{height}")
+    if preset.fit == "stretch":
+        return media.resize(picture, height, width) if alike else media.cover(picture, height, width, "bicubic")
+    if preset.fit == "cover":
+        return media.cover(picture, height, width)
+    w, h = max(1, min(columns, rows * width // height)), max(1, min(rows, columns * height // width))
+    image = Image.fromarray(to_bytes(picture)).crop(
+        ((columns - w) / 2, (rows - h) / 2, (columns + w) / 2, (rows + h) / 2)
+    )
+    method = Image.Resampling.LANCZOS if preset.image == "channels" else Image.Resampling.BICUBIC
+    return to_floats(np.asarray(image.resize((width, height), method)))

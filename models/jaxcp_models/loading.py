@@ -1,0 +1,58 @@
+"""`load`: from a name to a pipeline."""
+
+import os
+from pathlib import Path
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import AxisType, Mesh
+from jax.typing import DTypeLike
+
+import jaxcp
+from jaxcp_models.checkpoints import open_checkpoint
+from jaxcp_models.pipeline import Pipeline
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    mesh: Mesh | None = None,
+    devices: int | None = None,
+    dtype: DTypeLike | None = None,
+    preset: str | None = None,
+) -> Pipeline:
+    """Open a model by hub id or folder: the authors' files, diffusers', or a converted copy.
+
+    Without a `mesh`, one is laid out over `devices`, or over all there are. `dtype` is "bf16", "fp16" or "fp32", and
+    defaults to the fastest that the devices have. `preset` names the model where its files cannot.
+    """
+    if mesh is not None:
+        _check_mesh(mesh, devices)
+    flat = jaxcp.make_mesh(devices=devices if mesh is None else mesh.devices)
+    with jax.set_mesh(flat):
+        dtype = jaxcp.resolve_dtype(dtype)
+    keep_compiled_programs()
+    return Pipeline(open_checkpoint(model, preset), mesh, list(flat.devices.flat), dtype)
+
+
+def keep_compiled_programs() -> None:
+    """Turn JAX's persistent cache on, unless the user has placed it or turned it off."""
+    if jax.config.jax_compilation_cache_dir is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        try:
+            (folder := home / "jaxcp" / "compiled").mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            jaxcp.note(f"compiled programs are not kept ({error.strerror}: {folder}); set JAX_COMPILATION_CACHE_DIR")
+            return
+        compilation_cache.set_cache_dir(str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        compilation_cache.reset_cache()  # JAX looks for the folder only once
+
+
+def _check_mesh(mesh: Mesh, devices: int | None) -> None:
+    if devices not in (None, mesh.size):
+        raise jaxcp.InputError(f"the mesh has {mesh.size} devices, not {devices}; give one or the other")
+    if set(mesh.axis_types) != {AxisType.Explicit} or not set(mesh.axis_names) <= {"data", "stage", "ring", "ulysses"}:
+        raise jaxcp.InputError("the mesh needs Explicit axes named data, ring or ulysses; make it with jaxcp.make_mesh")
+    if mesh.shape.get("stage", 1) > 1:
+        raise jaxcp.InputError("pipelines do not run over the stage axis; put those devices on ulysses or ring")

@@ -1,0 +1,168 @@
+"""From a prompt to frames: text, then for each window its conditions, its denoising and its decoding."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+import jaxcp
+from jaxcp_models import images, media
+from jaxcp_models.checkpoints import Checkpoint
+from jaxcp_models.denoise import Conditions, Denoiser, Latents
+from jaxcp_models.encoders.clip import encode_image
+from jaxcp_models.encoders.text import TextEncoder
+from jaxcp_models.parts import abstract_model
+from jaxcp_models.request import Request
+from jaxcp_models.residency import Residency, size_of
+from jaxcp_models.vae import decode_chunks, encode_chunks
+from jaxcp_models.video import Frames, VideoArray, VideoStream
+from jaxcp_models.windows import Window, plan_windows
+
+Callback = Callable[[int, int, Float[Array, "t h w c"]], Any]
+
+
+class Pipeline:
+    """A model, ready to call. Made by `load`; weights are read when a stage first needs them."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, mesh: Mesh | None, devices: Sequence[jax.Device], dtype: DTypeLike
+    ) -> None:
+        self.preset, self.dtype = checkpoint.preset, np.dtype(dtype)
+        self.latents: Latents | None = None  # as the VAE takes them, for as long as they are not decoded
+        self._parts, self._mesh, self._residency = checkpoint.parts, mesh, Residency()
+        self._flat = jaxcp.make_mesh(devices=devices)  # a VAE has one sample, so every device splits the clip
+        self._text = TextEncoder(self._parts["text"], checkpoint.tokenizer, self.preset.dit.text_length)
+        vae = self._parts["vae"].config
+        self._mean, self._std = np.float32(vae.latent_mean), np.float32(vae.latent_std)
+
+    def __call__(self, prompt: str | Sequence[str], *, callback: Callback | None = None, **options: Any) -> VideoArray:
+        """Generate float32 frames `[T, H, W, 3]` in [-1, 1]. The options are those of `jaxcp generate`.
+
+        `callback(step, steps, latents)` is called after each step, counted from 1.
+        """
+        return self.stream(prompt, callback=callback, **options).collect()
+
+    def stream(self, prompt: str | Sequence[str], *, callback: Callback | None = None, **options: Any) -> VideoStream:
+        """As a call, but the frames come in chunks as they finish, so a long video needs no more memory."""
+        asked = Request(prompt, **options)
+        request = asked.resolve(self.preset)
+        windows = plan_windows(request, self.preset)
+        mesh = self._choose_mesh(request.branches)
+        asked.explain(self.preset)
+        size, layout = f"{request.frames}x{request.height}x{request.width}", jaxcp.describe_mesh(mesh)
+        jaxcp.note(
+            f"{size} in {self.dtype}, {request.steps} steps; mesh: {layout} ({mesh.devices.flat[0].device_kind})"
+        )
+        metadata = request.settings() | {"model": self.preset.name, "dtype": self.dtype.name, "mesh": layout}
+        chunks = self._generate(request, windows, mesh, callback)
+        return VideoStream(chunks, request.frames, request.fps, metadata)
+
+    def network(self, name: str, mesh: Mesh | None = None) -> Any:
+        """The "dit", "dit_low" or "vae" as a Flax module with its weights on `mesh`, to call under your own `jit`."""
+        return self._parts[name].load(mesh or self._choose_mesh(1), self.dtype)
+
+    def encode_text(self, prompts: Sequence[str]) -> Float[np.ndarray, "prompts length dim"]:
+        """The text encoder's output, padded with zeros as the DiT takes it."""
+        features = self._text.encode(prompts, self._flat, self.dtype)
+        return np.stack([np.pad(x, ((0, self.preset.dit.text_length - len(x)), (0, 0))) for x in features])
+
+    def _choose_mesh(self, branches: int) -> Mesh:
+        return self._mesh or jaxcp.auto_mesh(heads=self.preset.dit.heads, branches=branches, devices=self._flat.devices)
+
+    def _generate(
+        self, request: Request, windows: list[Window], mesh: Mesh, callback: Callback | None
+    ) -> Iterator[Frames]:
+        self.latents = None
+        steps, count = sum(len(window.schedule.index) for window in windows), itertools.count(1)
+        text_layer = size_of(abstract_model(self._parts["text"].config)) // self._parts["text"].config.layers
+        self._residency.make_room(self._flat, 2 * text_layer)
+        prompts = [*request.prompts, request.negative][: len(request.prompts) + request.branches - 1]
+        text = dict(zip(prompts, self.encode_text(prompts), strict=True))
+        tail = np.zeros((0, request.height, request.width, 3), np.float32)
+
+        def on_step(latents: Array) -> None:
+            if callback:
+                callback(next(count), steps, latents)
+
+        def remember(chunks: Iterable[Frames]) -> Iterator[Frames]:
+            nonlocal tail
+            for chunk in chunks:
+                tail = np.concatenate([tail, chunk])[-request.overlap :] if request.overlap else tail
+                yield chunk
+
+        if request.video is not None:
+            yield from remember(media.cover(x, request.height, request.width) for x in request.video.chunks(8))
+        for index, window in enumerate(windows):
+            rng = np.random.default_rng([request.seed, index])  # on the host, so no device or mesh can change it
+            branches = np.stack([text[prompt] for prompt in (window.prompt, request.negative)[: request.branches]])
+            conditions = self._conditions(request, branches)
+            latents = self._start(request, window, rng, tail[len(tail) - window.history :])
+            load = functools.partial(self._get, mesh=mesh, working=self._denoising_bytes(latents, request, mesh))
+            with jax.set_mesh(mesh):
+                latents = Denoiser(request, self.preset, window, conditions, rng, on_step).run(latents, load)
+            yield from remember(self._decode(request, window, latents))
+
+    def _conditions(self, request: Request, text: np.ndarray) -> Conditions:
+        if self.preset.image != "channels":
+            return Conditions(text)
+        picture, features = images.fit(request.image, request.height, request.width, self.preset), None
+        if clip := self._parts.get("image"):
+            self._residency.make_room(self._flat, size_of(abstract_model(clip.config)) // 4)
+            features = encode_image(
+                clip, picture if self.preset.fit == "crop" else request.image, self._flat, self.dtype
+            )
+        blanks = itertools.repeat(np.zeros_like(picture)[None], request.frames - 1)
+        latents = self._encode(request, itertools.chain([picture[None]], blanks))
+        mask = np.zeros((*latents.shape[:3], self.preset.time_stride), np.float32)
+        mask[0] = 1
+        return Conditions(text, features, np.concatenate([mask, latents], -1))
+
+    def _start(self, request: Request, window: Window, rng: np.random.Generator, history: Frames) -> Latents:
+        """Noise, with the frames that are given in their places."""
+        sides = (side // self.preset.space_stride for side in (request.height, request.width))
+        latents = rng.standard_normal((len(window.given), *sides, self.preset.dit.out_channels), np.float32)
+        if request.noise is not None:
+            length = self.preset.latent_frames(window.end - window.start)
+            latents[:length] = request.noise[window.start // self.preset.time_stride :][:length]
+        fit = functools.partial(images.fit, height=request.height, width=request.width, preset=self.preset)
+        if window.given[0]:
+            known = self._encode(request, [history if window.history else fit(request.image)[None]])
+            latents[: len(known)] = known
+        if window.given[-1]:
+            latents[-1:] = self._encode(request, [fit(request.end_image)[None]])
+        return latents
+
+    def _encode(self, request: Request, frames: Iterable[Frames]) -> Latents:
+        return (np.concatenate(list(encode_chunks(self._vae(request), frames, self._flat))) - self._mean) / self._std
+
+    def _decode(self, request: Request, window: Window, latents: Latents) -> Iterator[Frames]:
+        self.latents = latents[: self.preset.latent_frames(window.end - window.start)] * self._std + self._mean
+        at = window.start
+        for chunk in decode_chunks(self._vae(request), self.latents, self._flat):
+            if len(new := chunk[max(0, window.start + window.history - at) : max(0, window.end - at)]):
+                yield new
+            at += len(chunk)
+        self.latents = None
+
+    def _vae(self, request: Request) -> Any:
+        return self._get(
+            "vae", self._flat, 6500 * request.height * request.width * self.dtype.itemsize // self._flat.size
+        )
+
+    def _denoising_bytes(self, latents: Latents, request: Request, mesh: Mesh) -> int:
+        dit = self.preset.dit
+        tokens = request.branches * math.prod(latents.shape[:3]) // math.prod(dit.patch) // mesh.size
+        context = request.branches * dit.layers * 2 * dit.text_length * dit.dim
+        return 2 * (tokens * (dit.ffn_dim + 6 * dit.dim) + context) * self.dtype.itemsize
+
+    def _get(self, name: str, mesh: Mesh, working: int) -> Any:
+        part = self._parts[name]
+        load = functools.partial(part.load, mesh, self.dtype, f"load {name}")
+        return self._residency.get(name, mesh, None, load, part.nbytes(self.dtype), working)

@@ -1,0 +1,63 @@
+"""What the catalog records of a model: where its files are, and its authors' settings."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from jaxcp.checkpoint import Repo
+from jaxcp.sampling import TeaCache
+from jaxcp_models.parts import Config, Part
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Preset:
+    """One published model."""
+
+    name: str
+    repos: tuple[str, ...] = ()
+    dit: Any  # its config
+    time_stride: int = 4  # of its VAE
+    space_stride: int = 8
+
+    frames: int
+    height: int
+    width: int
+    fps: float
+    steps: int
+    shift: float
+    guidance: float
+    solver: str = "unipc"
+    negative: str = ""
+
+    image: Literal["none", "channels", "first frame"] = "none"  # how a picture reaches the DiT
+    fit: Literal["stretch", "cover", "crop"] = "cover"  # how it is brought to size
+    overlap: int | None = None  # frames that windows share; only diffusion forcing has windows
+    boundary: int | None = None  # the timestep below which a second expert takes over
+    guidance_low: float | None = None  # that expert's guidance
+    teacache: tuple[TeaCache, TeaCache] | None = None  # for the time embedding, and for its projection
+
+    @property
+    def grid(self) -> int:
+        """Heights and widths are multiples of this."""
+        return self.space_stride * self.dit.patch[1]
+
+    def latent_frames(self, frames: int) -> int:
+        """How many latent frames hold `frames` frames. The first stands alone."""
+        return -(-(frames - 1) // self.time_stride) + 1
+
+
+class Place(NamedTuple):
+    """Globs for one part's files in each layout, the most usual first."""
+
+    kind: type[Config]
+    original: tuple[str, ...]
+    diffusers: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """Models that share their networks and file layouts."""
+
+    places: Mapping[str, Place]  # by part: "dit", "vae" and "text", and for some "dit_low" or "image"
+    tokenizers: tuple[str, str]  # in the original layout and in diffusers'
+    guess: Callable[[Repo, Mapping[str, Part]], tuple[str, str]]  # a preset's name, and what it was told by

@@ -1,0 +1,1 @@
+"""SkyReels-V2: Wan's networks under other weights and settings."""

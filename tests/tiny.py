@@ -1,0 +1,95 @@
+"""Tiny random checkpoints of every kind of model, in the published files and formats."""
+
+import dataclasses
+import json
+import zlib
+
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from jaxcp.checkpoint import Tensor
+from jaxcp_models.encoders.clip import CLIPConfig
+from jaxcp_models.encoders.t5 import T5Config
+from jaxcp_models.parts import Part
+from jaxcp_models.wan.config import WanConfig
+from jaxcp_models.wan.family import FAMILY
+from jaxcp_models.wan.vae import WanVAEConfig
+
+WORDS = [
+    "<pad>",
+    "</s>",
+    "<unk>",
+    "a",
+    "red",
+    "blue",
+    "fox",
+    "cat",
+    "in",
+    "the",
+    "snow",
+    "rain",
+    "runs",
+    "sleeps",
+    "blurry",
+]
+DIT = WanConfig(dim=48, ffn_dim=64, heads=3, layers=2, freq_dim=32, text_dim=16)
+TEXT = T5Config(vocab=len(WORDS), dim=16, ffn_dim=24, heads=2, head_dim=8, layers=2)
+VAE = WanVAEConfig(dim=4, decoder_dim=4, blocks=1)
+CLIP = CLIPConfig(dim=80, ffn_dim=32, heads=1, layers=2, patch=56)
+_I2V = dataclasses.replace(DIT, in_channels=36)
+
+MODELS = {
+    "t2v": {"dit": DIT},
+    "i2v": {"dit": dataclasses.replace(_I2V, image_dim=CLIP.dim), "image": CLIP},
+    "forcing": {"dit": dataclasses.replace(DIT, takes_fps=True)},
+    "experts": {"dit": DIT, "dit_low": DIT},
+    "experts-i2v": {"dit": _I2V, "dit_low": _I2V},
+    "ti2v": {
+        "dit": dataclasses.replace(DIT, in_channels=48, out_channels=48),
+        "vae": dataclasses.replace(VAE, channels=48, patch=2, shortcuts=True, latent_mean=(), latent_std=()),
+    },
+}
+
+
+def random_part(config, role=""):
+    """Weights that keep activations near 1. The same config and role give the same weights, in either layout."""
+    tensors = {}
+    for key in config.keys("original").keys:
+        x = np.random.default_rng(zlib.crc32(f"{role}/{key.name}".encode())).standard_normal(key.shape, np.float32)
+        fan_in = x[0].size
+        x = x / np.float32(fan_in**0.5) if fan_in > 1 else 0.1 * x + np.float32(not key.name.endswith("bias"))
+        tensors[key.name] = Tensor.of(x)
+    return Part(config, tensors)
+
+
+def parts_of(model):
+    return {role: random_part(config, role) for role, config in ({"text": TEXT, "vae": VAE} | MODELS[model]).items()}
+
+
+def write_tokenizer(path):
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 1)])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(str(path))
+
+
+def write_model(folder, model="t2v", layout="diffusers"):
+    """Write one of `MODELS`. Only the original layout needs PyTorch, for its .pth files."""
+    parts = parts_of(model)
+    for role, part in parts.items():
+        patterns = getattr(FAMILY.places[role], layout)
+        second = layout == "original" and (role, model) in {("dit", "experts"), ("dit", "experts-i2v"), ("vae", "ti2v")}
+        path = folder / patterns[second].replace("*", "")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        arrays = {name: np.ascontiguousarray(x.read()) for name, x in part.in_layout(layout).tensors.items()}
+        if path.suffix == ".pth":
+            import torch
+
+            torch.save({name: torch.tensor(x) for name, x in arrays.items()}, path)
+        else:
+            save_file(arrays, path, {"format": "pt"})
+            path.with_name("config.json").write_text(json.dumps(part.config.settings(layout)))
+    write_tokenizer(folder / FAMILY.tokenizers[layout == "diffusers"])
+    return folder

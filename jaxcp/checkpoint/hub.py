@@ -14,12 +14,12 @@ def is_hub_id(text: str) -> bool:
 
 def list_files(hub_id: str, revision: str | None) -> list[str] | Path:
     """The files of a model on the hub; or, if the hub does not answer for it, its folder in the cache."""
-    import huggingface_hub
+    from huggingface_hub import HfApi, constants
 
     try:
-        info = huggingface_hub.model_info(hub_id, revision=revision, timeout=30)
+        info = HfApi().model_info(hub_id, revision=revision, timeout=30)
     except Exception as error:  # the client's HTTP library, and so its errors, change between releases
-        cache = Path(huggingface_hub.constants.HF_HUB_CACHE) / f"models--{hub_id.replace('/', '--')}"
+        cache = Path(constants.HF_HUB_CACHE) / f"models--{hub_id.replace('/', '--')}"
         ref = cache / "refs" / (revision or "main")
         snapshot = cache / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision or "main")
         if snapshot.is_dir():

@@ -1,0 +1,1 @@
+"""One module for each case. Those whose names start with an underscore are shared."""

@@ -5,6 +5,7 @@ from jaxcp.kernels.hardware import free_memory, matmul_precision, resolve_dtype
 from jaxcp.messages import InputError, note, notes_held, progress
 from jaxcp.parallel import Split, all_to_all, auto_mesh, broadcast, describe_mesh, make_mesh, split
 from jaxcp.parallel.attention import attention, shard_attention
+from jaxcp.parallel.collectives import per_sample
 from jaxcp.parallel.spans import block_causal
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "matmul_precision",
     "note",
     "notes_held",
+    "per_sample",
     "progress",
     "resolve_dtype",
     "shard_attention",

@@ -82,7 +82,9 @@ def test_bad_input_gets_one_line_before_anything_is_compiled(tiny, here, capsys,
     assert len(list(here.iterdir())) == 3
 
 
-@pytest.mark.parametrize(("gone", "message"), [("vae", "VAE"), ("text_encoder", "text encoder"), ("tokenizer", "tokenizer")])
+@pytest.mark.parametrize(
+    ("gone", "message"), [("vae", "VAE"), ("text_encoder", "text encoder"), ("tokenizer", "tokenizer")]
+)
 def test_a_missing_part_is_named(tiny, here, capsys, gone, message):
     shutil.copytree(tiny(), "model", ignore=shutil.ignore_patterns(gone))
     assert cli.run(["generate", "a fox", "-o", "out.mp4", "--model", "model"]) == 2

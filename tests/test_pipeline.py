@@ -53,7 +53,9 @@ def loads(monkeypatch):
     return kinds
 
 
-@pytest.mark.parametrize("where", [{"devices": 3}, pytest.param({"devices": 8}, marks=pytest.mark.slow), "ring=2,ulysses=4"])
+@pytest.mark.parametrize(
+    "where", [{"devices": 3}, pytest.param({"devices": 8}, marks=pytest.mark.slow), "ring=2,ulysses=4"]
+)
 def test_the_mesh_does_not_change_the_video(tiny, where):
     pipe = load(tiny(), where) if isinstance(where, str) else jaxcp_models.load(tiny(), **where)
     assert_close(pipe("a red fox", **SIZE), load(tiny())("a red fox", **SIZE), SHARDED)
@@ -142,14 +144,21 @@ def test_teacache_skips_what_a_calculation_by_hand_says(tiny, layout, variant, c
     timesteps = 1000 - np.cumsum(np.linspace(0.02, 0.3, 12))
     x = timesteps[:, None] * 10_000 ** (-np.arange(16) / 16)
     x = np.concatenate([np.cos(x), np.sin(x)], 1)
-    for i, name in enumerate(["time_embedding.0", "time_embedding.2", "time_projection.1"][: 2 + (variant != "default")]):
+    for i, name in enumerate(
+        ["time_embedding.0", "time_embedding.2", "time_projection.1"][: 2 + (variant != "default")]
+    ):
         x = (x / (1 + np.exp(-x)) if i else x) @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
     expected = independent_skips(x, rule["coefficients"], 0.15, rule["warmup_steps"], rule["final_steps"])
     assert 1 < len(expected) < 10
 
     flags, real = [], denoise.predict
     monkeypatch.setattr(denoise, "predict", lambda *args, **static: flags.append(args[-1]) or real(*args, **static))
-    options = SIZE | {"steps": None, "timesteps": timesteps, "teacache": 0.15, "teacache_ref_steps": variant != "default"}
+    options = SIZE | {
+        "steps": None,
+        "timesteps": timesteps,
+        "teacache": 0.15,
+        "teacache_ref_steps": variant != "default",
+    }
     video = load(tiny(), layout, preset="wan2.1-t2v-1.3b")("a fox", **options)
     assert np.flatnonzero(flags).tolist() == expected
     assert f"skips {len(expected)} of 12 steps: {', '.join(map(str, expected))}" in capsys.readouterr().err
@@ -168,7 +177,14 @@ def test_teacache_reuses_each_branchs_own_residual_and_keeps_nothing_between_cal
 
     with jax.set_mesh(mesh_of(1)):  # at an unchanged input, a skip must give what a run gives
         dit, x = pipe.network("dit"), jax.device_put(np.ones((3, 4, 6, 16), np.float32), jax.P())
-        inputs = x, None, np.float32([500]), denoise._context(dit, pipe.encode_text(["a fox", "blurry"]), None), 5.0, 16.0
+        inputs = (
+            x,
+            None,
+            np.float32([500]),
+            denoise._context(dit, pipe.encode_text(["a fox", "blurry"]), None),
+            5.0,
+            16.0,
+        )
         run, residual = denoise.predict(dit, *inputs, denoise._no_residual(dit, x, None, 2), False)
         assert_close(denoise.predict(dit, *inputs, residual, True)[0], run, SHARDED)
 
@@ -203,7 +219,9 @@ def test_extending_a_video_goes_on_as_the_long_video_would(tiny, tmp_path):
     noise = np.random.default_rng(0).standard_normal((4, 4, 6, 16), np.float32)
     whole = pipe("a fox", frames=13, noise=noise, history_noise=0, **LONG)
     jaxcp_models.save_video(whole[:9], tmp_path / "start.npy")
-    np.testing.assert_array_equal(pipe("a fox", video=tmp_path / "start.npy", noise=noise, history_noise=0, **LONG), whole)
+    np.testing.assert_array_equal(
+        pipe("a fox", video=tmp_path / "start.npy", noise=noise, history_noise=0, **LONG), whole
+    )
     jaxcp_models.save_video(whole[:7], tmp_path / "odd.npy")
     assert len(pipe("a fox", video=tmp_path / "odd.npy", frames=12, **LONG)) == 12
 

@@ -86,7 +86,7 @@ def test_diffusion_forcing(tiny, layout, lag, block):
     folder, size = tiny("forcing"), SIZE | {"frames": 13}
     options = {"guidance_scale": 6.0, "ar_step": lag, "causal_block_size": block, "fps": 24}
     pipeline = forcing_pipeline(folder)
-    pipeline.prepare_latents = lambda *_, latents, **__: (latents, 4, None, 0)  # its own breaks when given noise
+    pipeline.prepare_latents = lambda *_, **__: (peer.to_torch(noise(4)), 4, None, 0)  # its own breaks when given noise
     theirs = peer.generate(pipeline, noise(4), **size, **options)
     # diffusers masks whenever a block has several frames.
     assert_close(

@@ -60,7 +60,9 @@ def our_forward(config: WanConfig, shape: Shape, full: bool, per_frame: bool = F
     return lambda: forward(dit, x, t, text)
 
 
-def peer_forward(dit: Any, shape: Shape, full: bool, compiled: bool, per_frame: bool = False, **options: Any) -> Callable:
+def peer_forward(
+    dit: Any, shape: Shape, full: bool, compiled: bool, per_frame: bool = False, **options: Any
+) -> Callable:
     """The same in diffusers."""
     import torch
 

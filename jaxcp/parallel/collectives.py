@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxcp.parallel.mesh import RING, axis_size
-from jaxcp.parallel.split import Split, pad_to_multiple, place, spec_of, stripe, with_axis
+from jaxcp.parallel.split import Split, mesh_axes_of, pad_to_multiple, place, spec_of, stripe, with_axis
 
 AxisName = str | tuple[str, ...]
 
@@ -18,6 +18,14 @@ def island(fn: Callable[..., Any], out_specs: Any, *args: Any) -> Any:
     if jax.sharding.get_abstract_mesh().size <= 1:
         return fn(*args)
     return jax.shard_map(fn, in_specs=jax.tree.map(spec_of, args), out_specs=out_specs)(*args)
+
+
+def per_sample(fn: Callable[[Array], Array], x: Array) -> Array:
+    """Apply `fn`, which keeps the batch first, to each device's samples. JAX refuses most reshapes of a split batch."""
+    batch = mesh_axes_of(x, 0)
+    for axis in range(1, x.ndim):
+        x = place(x, axis, ())
+    return island(fn, jax.P(batch), x) if batch else fn(x)
 
 
 def shard_broadcast(x: Array, axis_name: AxisName, source: int = 0) -> Array:

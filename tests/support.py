@@ -67,7 +67,8 @@ def assert_close(actual, expected, bound):
         got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
         assert got.shape == want.shape
         assert np.isfinite(got).all()
-        assert np.abs(got - want).max(initial=0) <= bound * np.abs(want).max(initial=0)
+        error, largest = np.abs(got - want).max(initial=0), np.abs(want).max(initial=0)
+        assert error <= bound * largest, f"off by {error:.2g}, where the largest value is {largest:.2g}"
 
 
 def collectives(compiled):

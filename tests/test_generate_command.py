@@ -111,7 +111,7 @@ def test_a_failed_decode_keeps_the_latents_and_the_old_file(tiny, here, monkeypa
 
 @pytest.mark.slow
 def test_a_fresh_process_makes_cpu_devices_needs_no_pytorch_and_keeps_what_it_compiles(tiny, here):
-    program = "import sys; sys.modules['torch'] = None; from jaxcp_models.cli import main; main()"
+    program = "import sys; from jaxcp_models.cli import run; sys.exit(run(sys.argv[1:]) or 'torch' in sys.modules)"
     args = ["generate", "a fox", "-o", "out.npy", "--model", str(tiny("t2v", "original")), "--devices", "3", *SMALL]
     env = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
     env |= {"JAX_PLATFORMS": "cpu", "XDG_CACHE_HOME": str(here), "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'models'}"}

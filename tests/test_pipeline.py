@@ -201,7 +201,7 @@ def test_a_long_video_starts_as_a_short_one_and_needs_no_more_memory_or_programs
             sizes.append(sum(x.nbytes for x in jax.live_arrays()))
 
         for chunk in pipe.stream("a fox", frames=5 + 4 * windows, **LONG, callback=weigh):
-            frames.append(chunk)
+            frames.append(chunk.copy())  # on a CPU, a view would keep the device's array alive
             assert len(sizes) == 2 * len(frames)  # a window's frames come before the next one starts
         return np.concatenate(frames), max(sizes)
 

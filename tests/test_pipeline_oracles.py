@@ -128,7 +128,7 @@ def test_a_long_video_between_two_images_against_a_plain_loop(tiny):
             )
             v = uncond + 6 * (cond - uncond)
             for i in np.flatnonzero(move):
-                x[:, :, i] = solvers[i].step(v[:, :, i], t[i], x[:, :, i].clone()).prev_sample
+                x[:, :, i] = solvers[i].step(v[:, :, i], t[i], x[:, :, i]).prev_sample
         frames = peer.from_torch(vae.decode(x[:, :, :length] * std + mean).sample)
         video = np.concatenate([video, frames[5 if index else 0 :]])
 

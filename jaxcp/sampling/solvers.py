@@ -34,11 +34,16 @@ def shift_sigma(sigma: ArrayLike, shift: float) -> Array:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Solver:
-    """A method and its grid. `sigmas` falls to 0, and the model is given `timesteps[i]` at `sigmas[i]`."""
+    """A method and its grid. `sigmas` falls to 0, and the model is given `timesteps[i]` at `sigmas[i]`.
+
+    `in_place` reproduces a loop that writes each result over its input, as SkyReels-V2's does. That overwrites the
+    point that UniPC saved, so its first correction starts from the end of the first step and not from its beginning.
+    """
 
     name: str
     sigmas: Float[np.ndarray, " steps+1"]
     timesteps: Float[np.ndarray, " steps"]
+    in_place: bool = False
 
     def __post_init__(self) -> None:
         if self.name not in SOLVERS:
@@ -67,7 +72,7 @@ class Solver:
 
     def step(self, state: SolverState, velocity: Float[Array, "*shape"], index: Int[ArrayLike, "..."]) -> SolverState:
         """Take step `index`: one number, or one for each frame of a `[frames, ...]` sample. -1 holds a frame still."""
-        table = _table(self.name, self.sigmas)
+        table = _table(self.name, self.sigmas, self.in_place)
         return _advance(state, velocity, (jnp.asarray(table) if isinstance(index, jax.Array) else table)[index])
 
 
@@ -84,7 +89,7 @@ def _advance(state: SolverState, velocity: Array, row: Float[Array, "*frames 10"
     )
 
 
-def _table(name: str, sigmas: np.ndarray) -> Float[np.ndarray, "steps+1 10"]:
+def _table(name: str, sigmas: np.ndarray, in_place: bool) -> Float[np.ndarray, "steps+1 10"]:
     """For each step: 1, sigma, the corrector's five weights, the predictor's three. The last row, all 0, is `HOLD`."""
     with np.errstate(divide="ignore", invalid="ignore"):  # the log-odds are infinite at sigma 0 and 1
         h = np.diff(np.log((1 - sigmas) / sigmas))
@@ -100,5 +105,7 @@ def _table(name: str, sigmas: np.ndarray) -> Float[np.ndarray, "steps+1 10"]:
             a = (2 * (-g / h - 0.5) / e - g / e) / (r - 1)
             b = np.append(0.5, (g / e - a)[1:])
             corrector[1:] = np.stack([0 * keep, keep, gain * b, gain * (1 - b - a / r), gain * a / r], 1)[:-1]
+            if in_place:
+                corrector[1:2, :2] = corrector[1:2, 1::-1]
     rows = np.column_stack([np.ones_like(h), sigmas[:-1], corrector, predictor])
     return np.vstack([rows, np.zeros(10)]).astype(np.float32)

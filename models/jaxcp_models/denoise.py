@@ -44,7 +44,7 @@ class Denoiser:
 
     def run(self, latents: Latents, load: Callable[[str], Any]) -> Latents:
         """`latents` is noise, but for the given frames. `load` fetches an expert, and may free the other to do so."""
-        solver = self.request.make_solver()
+        solver = dataclasses.replace(self.request.make_solver(), in_place=self.preset.overlap is not None)
         state = solver.init(jax.device_put(latents, jax.P()))
         low = self.window.schedule.timesteps.max(1) < (self.preset.boundary or 0)
         for name, rows, scale in ("dit", ~low, self.request.guidance), ("dit_low", low, self.request.guidance_low):

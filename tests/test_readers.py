@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from jaxcp import InputError
-from jaxcp.checkpoint import Tensor, read_tensors, write_safetensors
+from jaxcp.checkpoint import Tensor, read_tensors, write_pth, write_safetensors
 
 DTYPES = ["float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int64", "uint8", "bool"]
 
@@ -47,6 +47,15 @@ def test_pytorch_files_with_views_and_parameters(tmp_path, zipped):
     expected |= {"turned": base.T, "cut": base[1:, 2::2], "half": base.bfloat16().T, "param": torch.nn.Parameter(base)}
     torch.save({"state_dict": expected, "epoch": 3}, tmp_path / "a.bin", _use_new_zipfile_serialization=zipped)
     assert_same(read_tensors(tmp_path / "a.bin"), expected)
+
+
+def test_pytorch_loads_our_pth_files(tmp_path):
+    safetensors.torch.save_file(state(), tmp_path / "a")
+    write_pth(tmp_path / "b.pth", tensors := read_tensors(tmp_path / "a"))
+    for mmap in False, True:
+        assert_same(tensors, torch.load(tmp_path / "b.pth", weights_only=True, mmap=mmap))
+    assert_same(read_tensors(tmp_path / "b.pth"), state())
+    assert read_tensors(tmp_path / "b.pth")["int64"].read().ctypes.data % 64 == 0
 
 
 def test_shards_merge_and_twins_are_refused(tmp_path):

@@ -3,6 +3,7 @@
 from jaxcp.checkpoint.keys import Key, KeyTable, rename
 from jaxcp.checkpoint.lora import Change, bake
 from jaxcp.checkpoint.lora_files import lora_tensors, read_lora
+from jaxcp.checkpoint.pth import write_pth
 from jaxcp.checkpoint.readers import read_tensors
 from jaxcp.checkpoint.repo import Repo
 from jaxcp.checkpoint.safetensors import write_safetensors
@@ -28,6 +29,7 @@ __all__ = [
     "read_lora",
     "read_tensors",
     "rename",
+    "write_pth",
     "write_safetensors",
     "write_store",
 ]

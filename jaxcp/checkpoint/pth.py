@@ -1,9 +1,10 @@
-"""PyTorch's own files, read without PyTorch. The pickle inside can make dicts and inert records, and nothing else."""
+"""PyTorch's own files, without PyTorch. The pickle in one may make dicts and inert records, and nothing else."""
 
 import collections
 import io
 import math
 import mmap
+import os
 import pickle
 import pickletools
 import struct
@@ -14,7 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcp.checkpoint.safetensors import DTYPES
-from jaxcp.checkpoint.tensor import Tensor, are_sizes, cut_off, damaged, mapped, one_line
+from jaxcp.checkpoint.tensor import Tensor, Tensors, are_sizes, cut_off, damaged, mapped, one_line
+from jaxcp.files import atomic_path
 from jaxcp.messages import InputError
 
 _TYPES = {
@@ -88,6 +90,45 @@ def read_pth(path: Path) -> dict[str, Tensor]:
         raise
     except Exception as error:  # a broken pickle or zip file can raise nearly anything
         raise damaged(path, f"it is not a whole PyTorch file ({type(error).__name__}: {error})") from error
+
+
+def write_pth(path: str | os.PathLike[str], tensors: Tensors) -> None:
+    """Write what `torch.save` would of a state dict, reading one tensor at a time. It appears whole or not at all."""
+    items = b"".join(_plain(name) + _pickled(str(key), tensor) for key, (name, tensor) in enumerate(tensors.items()))
+    state = pickle.PROTO + b"\x02" + pickle.EMPTY_DICT + pickle.MARK + items + pickle.SETITEMS + pickle.STOP
+    with atomic_path(path) as draft, draft.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
+        for name, data in {"data.pkl": state, "byteorder": b"little", "version": b"3\n"}.items():
+            archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
+        for key, tensor in enumerate(tensors.values()):
+            entry = zipfile.ZipInfo(f"archive/data/{key}")
+            padding = -(file.tell() + 54 + len(entry.filename)) % 64  # values start 64-byte aligned, after a header
+            entry.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)
+            with archive.open(entry, "w", force_zip64=True) as values:
+                values.write(tensor.read_bytes())
+
+
+def _plain(value: Any) -> bytes:
+    return pickletools.optimize(pickle.dumps(value, 2))[2:-1]
+
+
+def _pickled(key: str, tensor: Tensor) -> bytes:
+    """A call that rebuilds `tensor`. `pickle` cannot write it, since it imports every name that it writes."""
+
+    def named(name: str) -> bytes:
+        return pickle.GLOBAL + "{}\n{}\n".format(*name.rsplit(".", 1)).encode()
+
+    def together(*items: bytes) -> bytes:
+        return pickle.MARK + b"".join(items) + pickle.TUPLE
+
+    kind = next(name for name, code in _TYPES.items() if DTYPES[code] == tensor.dtype)
+    typed = kind.endswith("Storage")  # newer dtypes have no storage class, and come as one more argument
+    storage = named(kind if typed else "torch.storage.UntypedStorage")
+    storage = together(_plain("storage"), storage, *map(_plain, (key, "cpu", math.prod(tensor.shape))))
+    strides = tuple(math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape)))
+    hooks = named("collections.OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
+    arguments = [storage + pickle.BINPERSID, *map(_plain, (0, tensor.shape, strides, False)), hooks]
+    call = named(f"torch._utils._rebuild_tensor_v{2 if typed else 3}")
+    return call + together(*arguments, *([] if typed else [named(kind)])) + pickle.REDUCE
 
 
 def _unpickle(path: Path, data: mmap.mmap) -> tuple[Any, dict[str, str]]:

@@ -75,8 +75,4 @@ def write_safetensors(
     with atomic_path(path) as draft, draft.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            file.write(_raw(tensors[name]))
-
-
-def _raw(tensor: Tensor) -> memoryview:
-    return np.ascontiguousarray(tensor.read(), tensor.dtype).reshape(math.prod(tensor.shape)).view(np.uint8).data
+            file.write(tensors[name].read_bytes())

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxcp.checkpoint.fp8 import fold_scales
 from jaxcp.checkpoint.readers import read_head
 from jaxcp.checkpoint.repo import Repo
 from jaxcp.checkpoint.safetensors import DTYPES
@@ -81,7 +82,7 @@ class Store:
             tensors[key] = Tensor(tuple(shape), _BY_NAME[dtype], read, str(folder))
         if sum(tensor.nbytes for tensor in tensors.values()) > sum(entry["files"].values()):
             raise damaged(f"{self.repo.name}/{INDEX}", f"the shapes of {name} reach outside its files")
-        return Stored(entry["kind"], entry["settings"], tensors)
+        return Stored(entry["kind"], entry["settings"], fold_scales(tensors))
 
 
 def write_store(

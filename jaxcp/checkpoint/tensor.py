@@ -41,6 +41,10 @@ class Tensor:
         """The size of what `read` returns."""
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
+    def read_bytes(self) -> memoryview:
+        """The values in row-major order, as a file holds them."""
+        return np.ascontiguousarray(self.read(), self.dtype).reshape(math.prod(self.shape)).view(np.uint8).data
+
     def reshape(self, shape: tuple[int, ...]) -> "Tensor":
         """The same values in another shape, still unread."""
         return self if shape == self.shape else Tensor(shape, self.dtype, lambda: self.read().reshape(shape), self.file)

@@ -1,17 +1,21 @@
 """Finding a whole model in a folder or on the hub, and saying which model it is."""
 
 import dataclasses
-import os
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any, get_args
 
 from jaxcp import InputError, note
-from jaxcp.checkpoint import Repo
-from jaxcp_models import catalog
-from jaxcp_models.parts import Part
+from jaxcp.checkpoint import Repo, Store
+from jaxcp_models import catalog, single_files
+from jaxcp_models.parts import Layout, Part, Settings
 from jaxcp_models.presets import Family, Preset
+from jaxcp_models.runs import read_run
+from jaxcp_models.single_files import LoraSpec, Source
 
-_ROLES = {"dit": "DiT", "dit_low": "low-noise expert", "vae": "VAE", "text": "text encoder", "image": "image encoder"}
+ROLES = {"dit": "DiT", "dit_low": "low-noise expert", "vae": "VAE", "text": "text encoder", "image": "image encoder"}
+STORED_TOKENIZER = "tokenizer.json"
+PRESET_KEY = "_jaxcp_preset"  # in the config.json of an exported DiT; PyTorch loaders skip names with a leading "_"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,58 +27,161 @@ class Checkpoint:
     parts: Mapping[str, Part]
     tokenizer: Path
 
+    def with_loras(self, loras: LoraSpec | Sequence[LoraSpec] | None) -> "Checkpoint":
+        """This model with more LoRAs: each `F[:STRENGTH][:high|low]`, `(F, strength)` or `(F, strength, expert)`.
 
-def open_checkpoint(source: str | os.PathLike[str], preset: str | None = None) -> Checkpoint:
-    """Open a folder or a hub id. The model is the `preset` given, else what its id, config files or shapes say."""
-    asked = catalog.named(preset) if preset else None
-    repo = Repo.open(source)
-    family = _family(repo)
-    tokenizer = next((file for file in family.tokenizers if file in repo.files), None)
-    if tokenizer is None:
-        raise InputError(f"{repo.name} lacks its tokenizer; add {' or '.join(family.tokenizers)}")
-    parts = _parts(repo, family)
-    _check_widths(repo, parts)
-    chosen, reason = (asked, "--preset") if asked else _identify(repo, family, parts)
-    if problem := _mismatch(chosen, parts):
-        raise InputError(f"{repo.name} is not a {chosen.name} model: {problem}; complete it, or name another --preset")
-    note(f"model {chosen.name}, by its {reason}" if not asked else f"model {chosen.name}, by {reason}")
-    dit, vae = parts["dit"].config, parts["vae"].config
-    fitted = (dit.dim, dit.layers) == (chosen.dit.dim, chosen.dit.layers)  # TeaCache was fitted to one network
-    sizes = {"dit": dit, "time_stride": vae.time_stride, "space_stride": vae.space_stride}
-    chosen = dataclasses.replace(chosen, **sizes, teacache=chosen.teacache if fitted or asked else None)
-    return Checkpoint(chosen, family, parts, repo.path(tokenizer))
+        A part that none of them is for stays the same object.
+        """
+        return dataclasses.replace(self, parts=with_loras(self.parts, loras))
 
 
-def _has(repo: Repo, family: Family, role: str) -> bool:
-    return any(map(repo.shards, family.places[role].original + family.places[role].diffusers))
-
-
-def _family(repo: Repo) -> Family:
-    for family in catalog.FAMILIES:
-        if _has(repo, family, "dit"):
-            return family
-    raise InputError(
-        f"{repo.name} holds no DiT that jaxcp knows; give a whole model, in its authors' or diffusers' layout"
-    )
-
-
-def _parts(repo: Repo, family: Family) -> dict[str, Part]:
-    def lacks(role: str) -> InputError:
-        place = family.places[role]
-        return InputError(f"{repo.name} lacks its {_ROLES[role]}; add {place.original[0]} or {place.diffusers[0]}")
-
-    for role in ("vae", "text"):  # before anything large is fetched
-        if not _has(repo, family, role):
-            raise lacks(role)
-    parts: dict[str, Part] = {}
-    for role, place in family.places.items():
-        if role == "image" and not parts["dit"].config.image_dim:
-            continue
-        if part := Part.find(place.kind, repo, *place.original, *place.diffusers):
-            parts[role] = part
-        elif role == "image":
-            raise lacks(role)
+def with_loras(parts: Mapping[str, Part], loras: LoraSpec | Sequence[LoraSpec] | None) -> dict[str, Part]:
+    """`parts` with each LoRA given to the DiTs that it is for."""
+    parts, roles = dict(parts), [role for role in single_files.EXPERTS.values() if role in parts]
+    for spec in single_files.as_list(loras):
+        for role, path in single_files.lora_files(spec, roles).items():
+            parts[role] = parts[role].with_lora(path, 1.0 if spec.strength is None else spec.strength)
     return parts
+
+
+def open_checkpoint(
+    source: Source,
+    preset: str | None = None,
+    *,
+    dit: Source | Sequence[Source] | None = None,
+    vae: Source | None = None,
+    text_encoder: Source | None = None,
+    keep_quantised: bool = False,
+) -> Checkpoint:
+    """Open a folder, a hub id, a store or a training run. `dit`, `vae` and `text_encoder` replace its own parts.
+
+    The model is the `preset` given, else what its id, its metadata, its config files or its shapes say.
+    """
+    asked, dits = (catalog.named(preset), "--preset") if preset else None, single_files.as_list(dit)
+    repo, trained, loras = Repo.open(source), {}, []
+    for _ in range(16):  # a run may have started from another run
+        if not (run := read_run(repo)):
+            break
+        asked = asked or ((catalog.named(run.preset), "its run") if run.preset else None)
+        newer = {role: path for role, path in run.files.items() if role not in trained}
+        loras, trained = ([*newer.items(), *loras], trained) if run.lora else (loras, trained | newer)
+        repo = Repo.open(run.base)
+    model = _Model.open(repo)
+    experts = model.has("dit_low") or len(dits) > 1
+    given: dict[str, Any] = trained | single_files.dit_sources(dits, experts)
+    given |= {role: file for role, file in (("vae", vae), ("text", text_encoder)) if file is not None}
+    tokenizer, parts = model.tokenizer(), model.parts(given)
+    _check_widths(repo, parts)
+    chosen, reason = asked or _identify(model, parts)
+    if problem := _mismatch(chosen, parts):
+        name = repo.name + "".join(f" with {spec.source}" for spec in dits[:1])
+        raise InputError(f"{name} is not a {chosen.name} model: {problem}; complete it, or name another --preset")
+    note(f"model {chosen.name}, by {reason}")
+    for role, path in loras:
+        if role not in parts:
+            raise InputError(f"{path} is for a low-noise expert, which {repo.name} lacks; correct the run's base")
+        parts[role] = parts[role].with_lora(path)
+    if keep_quantised:
+        parts |= {role: _kept_quantised(part) for role, part in parts.items() if role.startswith("dit")}
+    found, decoder = parts["dit"].config, parts["vae"].config
+    fitted = (found.dim, found.layers) == (chosen.dit.dim, chosen.dit.layers)  # TeaCache was fitted to one network
+    sizes = {"dit": found, "time_stride": decoder.time_stride, "space_stride": decoder.space_stride}
+    chosen = dataclasses.replace(chosen, **sizes, teacache=chosen.teacache if fitted or preset else None)
+    return Checkpoint(chosen, model.family, parts, repo.path(tokenizer))
+
+
+def is_whole_model(repo: Repo) -> bool:
+    """Whether `repo` is more than one network: it is a run, or it has a DiT beside a VAE or a text encoder."""
+    models = (_Model(repo, family, Store.open(repo)) for family in catalog.FAMILIES)
+    return bool(read_run(repo)) or any(m.has("dit") and (m.has("vae") or m.has("text")) for m in models)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Model:
+    """Where one family's parts are in a repository, in either PyTorch layout or in a store."""
+
+    repo: Repo
+    family: Family
+    store: Store | None
+
+    @classmethod
+    def open(cls, repo: Repo) -> "_Model":
+        models = [cls(repo, family, Store.open(repo)) for family in catalog.FAMILIES]
+        return max(models, key=lambda model: (model.has("dit"), sum(map(model.has, model.family.places))))
+
+    def globs(self, role: str) -> tuple[str, ...]:
+        return self.family.places[role].original + self.family.places[role].diffusers
+
+    def has(self, role: str) -> bool:
+        if role not in self.family.places:
+            return False
+        if self.store:
+            return self.store.kinds.get(role) == self.family.places[role].kind.kind
+        return any(self.repo.glob(glob) or self.repo.glob(f"{glob}.index.json") for glob in self.globs(role))
+
+    def settings(self, role: str) -> Settings:
+        """The part's config.json, which may be there without its weights."""
+        if self.store:
+            return self.store.settings(role) if self.has(role) else {}
+        globs = sorted(self.globs(role), key=lambda glob: not self.repo.glob(glob))
+        files = (str(PurePosixPath(glob).with_name("config.json")) for glob in globs)
+        return next((self.repo.json(file) for file in files if file in self.repo.files), {})
+
+    def tokenizer(self) -> str:
+        if not any(map(self.has, self.family.places)) and not self.settings("dit"):
+            raise self.lacks("dit")
+        names = (STORED_TOKENIZER,) if self.store else self.family.tokenizers
+        if found := next((name for name in names if name in self.repo.files), None):
+            return found
+        raise InputError(f"{self.repo.name} lacks its tokenizer; add {' or '.join(names)}")
+
+    def parts(self, given: Mapping[str, Source]) -> dict[str, Part]:
+        """Each part, from `given` where it names one. Whatever can be refused without a download is refused first."""
+        for role in ("dit", "vae", "text"):
+            if role not in given and not self.has(role):
+                raise self.lacks(role)
+        parts = {role: self._given(role, source) for role, source in given.items()}
+        for role, place in self.family.places.items():
+            if role in parts or (role == "image" and not parts["dit"].config.image_dim):
+                continue
+            if self.has(role) and self.store:
+                parts[role] = Part.from_stored(place.kind, self.store.part(role))
+            elif self.has(role) and (part := Part.find(place.kind, self.repo, *self.globs(role))):
+                parts[role] = part
+            elif role != "dit_low":
+                raise self.lacks(role)
+        return {role: parts[role] for role in self.family.places if role in parts}
+
+    def lacks(self, role: str) -> InputError:
+        name, place = self.repo.name, self.family.places[role]
+        if role == "dit":
+            return InputError(
+                f"{name} holds no DiT that jaxcp knows; give a whole model, in its authors' or diffusers' layout"
+            )
+        fix = "convert a whole model" if self.store else f"add {place.original[0]} or {place.diffusers[0]}"
+        return InputError(f"{name} lacks its {ROLES[role]}; {fix}")
+
+    def _given(self, role: str, source: Source) -> Part:
+        if role not in self.family.places:
+            raise InputError(f"{self.repo.name} has no {ROLES[role]}; leave {source} out")
+        settings = self.settings(role) or (self.settings("dit") if role == "dit_low" else {})
+        part = single_files.read_part(self.family.places[role].kind, role, source, settings)
+        if role.startswith("dit"):  # it takes the head count from this config, so it must be the same network
+            own = {name: x for layout in get_args(Layout) for name, x in part.config.settings(layout).items()}
+            for name, size in settings.items():
+                if type(size) is int and type(own.get(name)) is int and own[name] != size:
+                    raise InputError(
+                        f"{source} has {name} {own[name]} where {self.repo.name} has {size}; "
+                        "give the model that it was made from as --model"
+                    )
+        return part
+
+
+def _kept_quantised(part: Part) -> Part:
+    if not any(tensor.packed for tensor in part.tensors.values()):
+        file = next(iter(part.tensors.values())).file
+        raise InputError(f"{file} is not quantised; leave --keep-quantised out, or give an fp8 or GGUF file as --dit")
+    return dataclasses.replace(part, keep_quantised=True)
 
 
 def _check_widths(repo: Repo, parts: Mapping[str, Part]) -> None:
@@ -85,20 +192,24 @@ def _check_widths(repo: Repo, parts: Mapping[str, Part]) -> None:
     for role, (gives, takes) in widths.items():
         if gives != takes:
             raise InputError(
-                f"the {_ROLES[role]} of {repo.name} gives {gives} channels where the DiT takes {takes}; "
+                f"the {ROLES[role]} of {repo.name} gives {gives} channels where the DiT takes {takes}; "
                 "use the one that was published with it"
             )
     if parts.get("dit_low", parts["dit"]).config != dit:
         raise InputError(f"the two experts of {repo.name} differ in shape; use a pair that was published together")
 
 
-def _identify(repo: Repo, family: Family, parts: Mapping[str, Part]) -> tuple[Preset, str]:
+def _identify(model: _Model, parts: Mapping[str, Part]) -> tuple[Preset, str]:
+    repo = model.repo
     if known := catalog.published_as(repo.hub_id or ""):
-        return known, "hub id"
+        return known, "its hub id"
+    recorded = model.store.preset if model.store else model.settings("dit").get(PRESET_KEY)
+    if known := catalog.PRESETS.get(str(recorded)):
+        return known, "its metadata"
     if (known := catalog.in_path(repo.root.as_posix() if repo.root else "")) and not _mismatch(known, parts):
-        return known, "folder's name"
-    name, reason = family.guess(repo, parts)
-    return catalog.named(name), reason
+        return known, "its folder's name"
+    name, reason = model.family.guess(repo, parts)
+    return catalog.named(name), f"its {reason}"
 
 
 def _mismatch(preset: Preset, parts: Mapping[str, Part]) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from jaxcp.checkpoint import Repo
 from jaxcp.sampling import TeaCache
-from jaxcp_models.parts import Config, Part
+from jaxcp_models.parts import Config, Layout, Part, Settings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,3 +61,5 @@ class Family:
     places: Mapping[str, Place]  # by part: "dit", "vae" and "text", and for some "dit_low" or "image"
     tokenizers: tuple[str, str]  # in the original layout and in diffusers'
     guess: Callable[[Repo, Mapping[str, Part]], tuple[str, str]]  # a preset's name, and what it was told by
+    # For an export: the file of each part's weights, and the JSON files that PyTorch loaders need beside them.
+    publish: Callable[[Preset, Mapping[str, Part], Layout], tuple[dict[str, str], dict[str, Settings]]]

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from jaxcp.checkpoint import Repo
 from jaxcp_models.encoders.clip import CLIPConfig
 from jaxcp_models.encoders.t5 import T5Config
-from jaxcp_models.parts import Part
-from jaxcp_models.presets import Family, Place
+from jaxcp_models.parts import Layout, Part, Settings
+from jaxcp_models.presets import Family, Place, Preset
 from jaxcp_models.wan.config import WanConfig
 from jaxcp_models.wan.presets import LARGE
 from jaxcp_models.wan.vae import WanVAEConfig
 
 _WEIGHTS = "diffusion_pytorch_model*.safetensors"
+_TOKENIZER = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "<pad>", "eos_token": "</s>"}
 
 
 def _guess(repo: Repo, parts: Mapping[str, Part]) -> tuple[str, str]:
@@ -29,6 +30,39 @@ def _guess(repo: Repo, parts: Mapping[str, Part]) -> tuple[str, str]:
     if dit.takes_fps or "inject_sample_info" in repo.json("config.json"):
         return f"skyreels-v2-df-{size}-540p", "config files"
     return "wan2.2-ti2v-5b" if parts["vae"].config.space_stride == 16 else f"wan2.1-t2v-{size}", "shapes"
+
+
+def _publish(preset: Preset, parts: Mapping[str, Part], layout: Layout) -> tuple[dict[str, str], dict[str, Settings]]:
+    second = {"dit": "dit_low" in parts, "vae": parts["vae"].config.shortcuts} if layout == "original" else {}
+    files = {role: getattr(FAMILY.places[role], layout)[second.get(role, 0)].replace("*", "") for role in parts}
+    tokenizer = FAMILY.tokenizers[layout == "diffusers"].replace("tokenizer.json", "tokenizer_config.json")
+    documents: dict[str, Settings] = {tokenizer: _TOKENIZER}
+    if layout == "original":
+        return files, documents
+    scheduler = {"_class_name": "UniPCMultistepScheduler", "prediction_type": "flow_prediction"}
+    documents["scheduler/scheduler_config.json"] = scheduler | {"use_flow_sigmas": True, "flow_shift": preset.shift}
+    skyreels = preset.name.startswith("skyreels")
+    task = "DiffusionForcing" if preset.overlap else "ImageToVideo" * (preset.image == "channels")
+    dit = ["diffusers", f"{'SkyReelsV2' if skyreels else 'Wan'}Transformer3DModel"]
+    index: dict[str, object] = {
+        "_class_name": f"{'SkyReelsV2' if skyreels else 'Wan'}{task}Pipeline",
+        "scheduler": ["diffusers", scheduler["_class_name"]],
+        "text_encoder": ["transformers", *parts["text"].config.settings(layout)["architectures"]],
+        "tokenizer": ["transformers", _TOKENIZER["tokenizer_class"]],
+        "transformer": dit,
+        "vae": ["diffusers", "AutoencoderKLWan"],
+    }
+    if preset.boundary is not None:
+        index |= {"transformer_2": dit, "boundary_ratio": preset.boundary / 1000}
+    if preset.image == "first frame" and not skyreels:
+        index["expand_timesteps"] = True
+    if "image" in parts:
+        index["image_encoder"] = ["transformers", "CLIPVisionModel"]
+        index["image_processor"] = ["transformers", "CLIPImageProcessor"]
+        size = dict.fromkeys(("height", "width"), parts["image"].config.size)
+        squash = {"image_processor_type": "CLIPImageProcessor", "size": size, "do_center_crop": False}
+        documents["image_processor/preprocessor_config.json"] = squash
+    return files, documents | {"model_index.json": index}
 
 
 FAMILY = Family(
@@ -57,4 +91,5 @@ FAMILY = Family(
     },
     tokenizers=("google/umt5-xxl/tokenizer.json", "tokenizer/tokenizer.json"),
     guess=_guess,
+    publish=_publish,
 )

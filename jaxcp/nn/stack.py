@@ -25,11 +25,12 @@ class Stack(nnx.Module, Generic[Layer]):
         """As `lax.scan`, with `step(layer, carry, x) -> (carry, y)`.
 
         With `remat`, the backward pass runs each layer again, all but its self-attention, whose output is kept.
+        Sharded weights are then gathered again too, so no more than a layer of them is whole at any time.
         """
         if remat:
             step = jax.checkpoint(step, policy=jax.checkpoint_policies.save_only_these_names(SAVED), prevent_cse=False)
         return jax.lax.scan(lambda carry, pair: step(pair[0], carry, pair[1]), carry, (self.layers, xs))
 
     def map(self, fn: Callable[[Layer], Any]) -> Any:
-        """`fn` of each layer, stacked."""
-        return self.scan(lambda layer, carry, _: (carry, fn(layer)), None)[1]
+        """`fn` of each layer, stacked. A backward pass runs it again, rather than keep each layer's gathered weights."""
+        return self.scan(lambda layer, carry, _: (carry, fn(layer)), None, remat=True)[1]

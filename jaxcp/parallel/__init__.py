@@ -14,6 +14,7 @@ from jaxcp.parallel.video import (
     split_video,
 )
 from jaxcp.parallel.video_attention import frame_attention, time_attention
+from jaxcp.parallel.weights import shard_weights
 
 __all__ = [
     "Split",
@@ -33,6 +34,7 @@ __all__ = [
     "shard_gather",
     "shard_halo",
     "shard_scatter",
+    "shard_weights",
     "space_to_depth",
     "split",
     "split_video",

@@ -1,0 +1,95 @@
+"""The flow-matching loss, on split patches. A sample's random draws depend on its key alone."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxcp.messages import InputError
+from jaxcp.parallel.mesh import DATA, live_axes
+from jaxcp.parallel.split import Split, pad_to, place, split
+from jaxcp.sampling import shift_sigma
+from jaxcp.training.batch import Batch
+
+
+class Inputs(NamedTuple):
+    """What a model is given, for `b` samples. Some may be padding, with no frames."""
+
+    patches: Split  # [b, tokens, c], noised, and striped
+    grid: tuple[int, int, int]
+    sigma: Float[Array, "b f"]  # the share of noise; f is 1, or the number of frames
+    frames: Int[Array, " b"]  # each clip's own length
+    text: Float[Array, "b m d"]  # padded with zeros
+    text_mask: Bool[Array, "b m"]
+    channels: Split | None
+    extras: dict[str, Array]
+
+
+Predict = Callable[[Any, Inputs], Split]  # the velocity `noise - data`, laid out as the patches are
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flow:
+    """How samples are noised. Levels are drawn evenly, then shifted as a sampler's are."""
+
+    shift: float = 1.0
+    levels: tuple[float, float] = (0.0, 1.0)  # the range of sigma, which is narrower for one of two experts
+    caption_dropout: float = 0.1
+    per_frame: float = 0.0  # the share of clips in which each frame has its own level, rising with time
+    first_frame: float = 0.0  # the share of clips whose first frame is given clean, and is not scored
+
+    def __post_init__(self) -> None:
+        if not 0 < self.shift < float("inf"):
+            raise InputError(f"the shift is {self.shift}; use a number above 0")
+        if not 0 <= self.levels[0] <= self.levels[1] <= 1:
+            raise InputError(f"the levels are {self.levels}; use a lowest and a highest from 0 to 1")
+        for name in ("caption_dropout", "per_frame", "first_frame"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise InputError(f"{name.replace('_', ' ')} is {getattr(self, name)}; use a share from 0 to 1")
+
+    def losses(self, predict: Predict, model: Any, batch: Batch, keys: PRNGKeyArray) -> Float[Array, " b"]:
+        """Each sample's mean squared error, for a batch whose arrays are `[b, length, ...]` and split by length."""
+        arrays, data = batch.arrays, live_axes(DATA)
+        clean, mask = arrays["patches"], arrays["mask"].gather()
+        noise, chances = jax.vmap(lambda key: _draw(key, clean.shape[1:], batch.grid[0]))(keys)
+        noise, chances = split(place(noise, 0, data), 1, striped=True).array, place(chances, 0, data)
+        sigma, scored = self._levels(chances[:, 1:], mask)
+        frame = split(jnp.arange(clean.length) // (batch.grid[1] * batch.grid[2]), 0, striped=True)
+        share = (sigma if sigma.shape[1] == 1 else frame.lookup(sigma))[..., None]
+        dropped, length = chances[:, :1] < self.caption_dropout, arrays["text"].length
+        inputs = Inputs(
+            patches=clean.like((1 - share) * clean.array + share * noise),
+            grid=batch.grid,
+            sigma=sigma,
+            frames=mask.sum(1),
+            text=jnp.where(dropped[..., None], pad_to(batch.empty, 0, length), arrays["text"].gather()),
+            text_mask=jnp.where(dropped, jnp.arange(length) < len(batch.empty), arrays["text_mask"].gather()),
+            channels=arrays.get("channels"),
+            extras={name: batch.extras[name].gather().reshape(len(mask), *shape) for name, shape in batch.extra_shapes},
+        )
+        error = predict(model, inputs).array.astype(jnp.float32) - (noise - clean.array)
+        counted = frame.lookup(scored) & frame.valid()
+        squares = jnp.square(jnp.where(counted[..., None], error, 0)).mean(-1)
+        return squares.sum(1) / jnp.maximum(counted.sum(1), 1)
+
+    def _levels(self, chances: Array, mask: Bool[Array, "b t"]) -> tuple[Float[Array, "b f"], Bool[Array, "b t"]]:
+        """Each frame's noise level, and whether it is scored."""
+        apart, given, even = chances[:, :1] < self.per_frame, chances[:, 1:2] < self.first_frame, chances[:, 2:3]
+        if self.per_frame:
+            even = jnp.where(apart, jnp.sort(jnp.where(mask, chances[:, 2:], 1), 1), even)
+        low, high = (shift_sigma(level, 1 / self.shift) for level in self.levels)
+        sigma = shift_sigma(low + (high - low) * even, self.shift)
+        if not self.first_frame:
+            return sigma, mask
+        given &= mask.sum(1, keepdims=True) > 1  # a still would have nothing left to learn from
+        given &= jnp.arange(mask.shape[1]) == 0
+        return jnp.where(given, 0, sigma), mask & ~given
+
+
+def _draw(key: PRNGKeyArray, shape: tuple[int, ...], frames: int) -> tuple[Array, Array]:
+    """Noise; and chances for the three choices, then for each frame. A longer draw starts with a shorter one."""
+    for_noise, for_chances = jax.random.split(key)
+    return jax.random.normal(for_noise, shape), jax.random.uniform(for_chances, (3 + frames,))

@@ -1,0 +1,108 @@
+"""Everything that a step changes, and its Orbax checkpoint, which any mesh can read."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Int, UInt32
+
+from jaxcp.checkpoint.readers import read_json
+from jaxcp.checkpoint.tensor import damaged
+from jaxcp.files import atomic_path
+from jaxcp.messages import InputError
+from jaxcp.parallel.weights import ShardedWeight, is_sharded
+
+Weights = dict[str, ShardedWeight]
+
+VERSION = 1
+_INDEX = "state.json"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TrainState:
+    """Made by `Trainer.init`. Every weight and every moment is sharded over the whole mesh."""
+
+    step: Int[Array, ""]  # how many have been taken
+    seed: UInt32[Array, ""]
+    weights: Weights  # float32 masters of what is trained, by name
+    optimizer: Any
+    average: Weights | None
+    frozen: Any  # the model, with None for each of `weights`
+
+    def model(self) -> Any:
+        """The model as it is trained: sharded, and computing in its own dtypes."""
+        return with_weights(self.frozen, self.weights)
+
+    def result(self) -> Any:
+        """The model to export: what was trained is float32, and is the moving average if there is one."""
+        weights = self.average or self.weights
+        return with_weights(self.frozen, {k: dataclasses.replace(w, dtype=w.array.dtype) for k, w in weights.items()})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write all but the frozen weights to a folder, which appears whole or not at all."""
+        import orbax.checkpoint as ocp
+
+        entries = self._entries()
+        with atomic_path(path) as draft, ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
+            draft.mkdir()
+            checkpointer.save(draft / "arrays", {name: _array(x) for name, x in entries.items()})
+            shapes = {name: x.shape for name, x in entries.items()}
+            (draft / _INDEX).write_text(json.dumps({"version": VERSION, "shapes": shapes}))
+
+    def restore(self, path: str | os.PathLike[str]) -> "TrainState":
+        """What `save` wrote on any mesh, laid out as this state is. This state is used up, to make room."""
+        import orbax.checkpoint as ocp
+
+        folder, entries = Path(path).absolute(), self._entries()
+        _check_index(folder, {name: list(x.shape) for name, x in entries.items()})
+        arrays = {name: _array(x) for name, x in entries.items()}
+        wanted = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for name, x in arrays.items()}
+        for array in arrays.values():
+            array.delete()
+        with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
+            try:  # the true shapes agree, so all that Orbax may cut off or add is another mesh's zeros
+                found = checkpointer.restore(folder / "arrays", args=ocp.args.StandardRestore(wanted, strict=False))
+            except Exception as error:  # Orbax raises no narrower class
+                raise damaged(folder, error) from error
+        saved = jax.tree.structure(dataclasses.replace(self, frozen=None)).unflatten(found[name] for name in entries)
+        return dataclasses.replace(saved, frozen=self.frozen)
+
+    def _entries(self) -> dict[str, Any]:
+        leaves = jax.tree.leaves_with_path(dataclasses.replace(self, frozen=None), is_leaf=is_sharded)
+        return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+
+
+def parameters(model: nnx.Module, kind: type[nnx.Param] = nnx.Param) -> dict[str, nnx.Param]:
+    """A model's parameters of one kind, by name."""
+    return {".".join(map(str, path)): param for path, param in nnx.to_flat_state(nnx.state(model, kind))}
+
+
+def with_weights(model: Any, weights: dict[str, Any]) -> Any:
+    """A copy of `model` in which the named parameters have these values."""
+    model = jax.tree.map(lambda leaf: leaf, model)
+    for name, param in parameters(model).items():
+        if name in weights:
+            param.set_value(weights[name])
+    return model
+
+
+def _array(x: Any) -> Array:
+    return x.array if is_sharded(x) else x
+
+
+def _check_index(folder: Path, shapes: dict[str, list[int]]) -> None:
+    if not (folder / _INDEX).is_file():
+        raise InputError(f"{folder} holds no training state; name a folder that TrainState.save wrote")
+    index = read_json(folder / _INDEX)
+    if index.get("version") != VERSION or not isinstance(saved := index.get("shapes"), dict):
+        raise InputError(f"{folder} is not a training state of version {VERSION}; use the jaxcp that wrote it")
+    if name := next((name for name in {**shapes, **saved} if shapes.get(name) != saved.get(name)), None):
+        raise InputError(
+            f"{folder} has {name} as {saved.get(name, 'absent')}, not {shapes.get(name, 'absent')}; "
+            "restore it with the model, optimizer and EMA setting that it was saved with"
+        )

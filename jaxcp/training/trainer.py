@@ -1,0 +1,108 @@
+"""One optimizer step: reshard, accumulate gradients, clip, update and average."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jaxtyping import Array
+
+from jaxcp.messages import InputError
+from jaxcp.parallel.split import Split, pad_to_multiple, spec_of
+from jaxcp.parallel.weights import ShardedWeight, on_mesh, shard_weights
+from jaxcp.training.batch import Batch, reshape, to_sequence
+from jaxcp.training.flow import Flow, Predict
+from jaxcp.training.state import TrainState, Weights, parameters, with_weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Trainer:
+    """Trains any model for which `predict(model, inputs)` gives the velocity. Neither the mesh nor `accumulate`
+    changes the result.
+    """
+
+    predict: Predict
+    optimizer: optax.GradientTransformation
+    flow: Flow = dataclasses.field(default_factory=Flow)
+    accumulate: int = 1  # how many passes a batch is cut into, to save memory
+    clip: float = 1.0  # the largest norm of a gradient; 0 for any
+    ema: float = 0.0  # the decay of a moving average of the weights; 0 for none
+
+    def __post_init__(self) -> None:
+        if self.accumulate < 1:
+            raise InputError(f"accumulate is {self.accumulate}; use a whole number from 1 up")
+        if not self.clip >= 0:
+            raise InputError(f"the gradient's clip is {self.clip}; use a number above 0, or 0 for none")
+        if not 0 <= self.ema < 1:
+            raise InputError(f"the EMA's decay is {self.ema}; use a number below 1, such as 0.999, or 0 for none")
+
+    def init(self, model: nnx.Module, seed: int = 0, *, like: nnx.Module | None = None) -> TrainState:
+        """Shard `model` over the current mesh, and take its arrays over. If it has a LoRA, only that is trained.
+
+        Each weight computes in its own dtype, or in that of its twin in `like`, which may be abstract. So a float32
+        model and a bf16 `like` train in bf16 and lose no bits of the start.
+        """
+        dtypes = {name: param.dtype for name, param in (parameters(model) | parameters(like or model)).items()}
+        if jnp.float16 in dtypes.values():
+            raise InputError("gradients underflow in fp16; train in bf16 or fp32")
+        model = shard_weights(model)
+        trained = {name: p.get_value() for name, p in (parameters(model, nnx.LoRAParam) or parameters(model)).items()}
+        weights = {k: ShardedWeight(w.array.astype(jnp.float32), w.length, dtypes[k]) for k, w in trained.items()}
+        frozen = with_weights(model, dict.fromkeys(weights))
+        return TrainState(on_mesh(np.int32(0)), on_mesh(np.uint32(seed)), weights, *self._start(weights), frozen)
+
+    @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+    def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:
+        """The next state, with the batch's `loss` and its `grad_norm` before clipping. `state` is used up."""
+        loss, grads = self.gradients(state, batch)
+        norm = optax.tree.norm(grads)
+        if self.clip:
+            grads = optax.tree.scale(self.clip / jnp.maximum(norm, self.clip), grads)
+        updates, optimizer = self.optimizer.update(grads, state.optimizer, state.weights)
+        weights, average = optax.apply_updates(state.weights, updates), None
+        if state.average is not None:  # it starts short, so that a brief run is not mostly its first weights
+            decay = jnp.minimum(self.ema, (1 + state.step) / (10 + state.step))
+            average = optax.incremental_update(weights, state.average, 1 - decay)
+        state = dataclasses.replace(state, step=state.step + 1, weights=weights, optimizer=optimizer, average=average)
+        return state, {"loss": loss, "grad_norm": norm}
+
+    def gradients(self, state: TrainState, batch: Batch) -> tuple[Array, Weights]:
+        """The mean of the samples' losses, and its gradient. Randomness is keyed by seed, step and sample."""
+        groups, each = batch.arrays["mask"].shape[:2]
+        passes = min(self.accumulate, each)
+        numbers = _deal(jnp.arange(groups * each).reshape(groups, each), passes)
+        pieces = jax.tree.map(
+            lambda x: Split(_deal(x.array, passes), 1, x.length, x.stripes),
+            to_sequence((batch.arrays, batch.extras), striped=True),
+            is_leaf=lambda node: isinstance(node, Split),
+        )
+        key = jax.random.fold_in(jax.random.key(state.seed), state.step)
+
+        @jax.value_and_grad
+        def share(weights: Weights, numbers: Array, pieces: Any) -> Array:
+            keys = jax.vmap(functools.partial(jax.random.fold_in, key))(numbers)
+            piece = dataclasses.replace(batch, arrays=pieces[0], extras=pieces[1])
+            return self.flow.losses(self.predict, with_weights(state.frozen, weights), piece, keys).sum() / batch.size
+
+        def add(total: Any, xs: Any) -> tuple[Any, None]:
+            return optax.tree.add(total, share(state.weights, *xs)), None
+
+        if passes == 1:  # a running total would be a second copy of the gradient
+            return share(state.weights, *jax.tree.map(lambda x: x[0], (numbers, pieces)))
+        return jax.lax.scan(add, (jnp.zeros(()), optax.tree.zeros_like(state.weights)), (numbers, pieces))[0]
+
+    @functools.partial(jax.jit, static_argnums=0, keep_unused=True)
+    def _start(self, weights: Weights) -> tuple[Any, Weights | None]:
+        return self.optimizer.init(weights), jax.tree.map(jnp.copy, weights) if self.ema else None
+
+
+def _deal(x: Array, passes: int) -> Array:
+    """From `[groups, samples, ...]` to `[passes, b, ...]`. Every group has a share of each pass, so no data moves."""
+    x = pad_to_multiple(x, 1, passes)
+    (groups, each, *shape), (data, _, *spec) = x.shape, spec_of(x)
+    x = reshape(x, (groups, passes, each // passes, *shape), (data, None, None, *spec)).swapaxes(0, 1)
+    return reshape(x, (passes, groups * each // passes, *shape), (None, data, *spec))

@@ -6,6 +6,7 @@ from jaxcp.messages import InputError, note, notes_held, progress
 from jaxcp.parallel import Split, all_to_all, auto_mesh, broadcast, describe_mesh, make_mesh, split
 from jaxcp.parallel.attention import attention, shard_attention
 from jaxcp.parallel.collectives import per_sample
+from jaxcp.parallel.joint import joint_attention
 from jaxcp.parallel.spans import block_causal
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "check_writable",
     "describe_mesh",
     "free_memory",
+    "joint_attention",
     "make_mesh",
     "matmul_precision",
     "note",

@@ -161,7 +161,7 @@ def test_teacache_skips_what_a_calculation_by_hand_says(tiny, layout, variant, c
     }
     video = load(tiny(), layout, preset="wan2.1-t2v-1.3b")("a fox", **options)
     assert np.flatnonzero(flags).tolist() == expected
-    assert f"skips {len(expected)} of 12 steps: {', '.join(map(str, expected))}" in capsys.readouterr().err
+    assert f"skipped {len(expected)} of 12 steps: {', '.join(map(str, expected))}" in capsys.readouterr().err
     assert_close(video, load(tiny(), preset="wan2.1-t2v-1.3b")("a fox", **options), SHARDED)
 
 

@@ -87,5 +87,5 @@ def test_guidance_on_any_mesh(layout, branches, expected):
 
 def test_teacache_skips_until_the_drift_adds_up_and_never_at_zero():
     signals = 1.1 ** np.arange(9)
-    assert TeaCache(warmup=2).skips(signals, 0.25).tolist() == [0, 0, 1, 1, 0, 1, 1, 0, 0]
-    assert not TeaCache((-1.0, 0.0)).skips(signals, 0).any()
+    assert list(TeaCache(warmup=2).skips(signals, 9, 0.25)) == [0, 0, 1, 1, 0, 1, 1, 0, 0]
+    assert not any(TeaCache((-1.0, 0.0)).skips(signals, 9, 0))

@@ -247,5 +247,5 @@ def test_bad_tokenizers_are_refused(part, words, tmp_path):
 
 def test_damaged_weights_are_refused(part, words):
     tensors = {**part.tensors, "norm.weight": Tensor.of(np.full(TINY.dim, np.nan, np.float32))}
-    with pytest.raises(InputError, match="not finite"):
+    with pytest.raises(InputError, match="finite"):
         encode(dataclasses.replace(part, tensors=tensors), words)

@@ -90,7 +90,7 @@ def shard_attention(
         ulysses, ring, striped = (), None, False  # no query needs to know where it is
         spans = spans and [((0, q.shape[1]), keys) for _, keys in spans]
     elif ulysses and whole_keys:
-        q, k, v = shard_all_to_all(q, ulysses, 2, 1), _own_heads(k, ulysses), _own_heads(v, ulysses)
+        q, k, v = shard_all_to_all(q, ulysses, 2, 1), own_heads(k, ulysses), own_heads(v, ulysses)
     elif ulysses and q.shape == k.shape:
         q, k, v = shard_all_to_all(jnp.stack([q, k, v]), ulysses, 3, 2)
     elif ulysses:
@@ -117,9 +117,10 @@ def _every_query(spans: Spans, q: Heads, ulysses: AxisName, ring: str | None) ->
     return all(tuple(queries) == (0, tokens) for queries, _ in spans)
 
 
-def _own_heads(x: Keys, ulysses: AxisName) -> Keys:
-    each = -(-x.shape[2] // jax.lax.axis_size(ulysses))
-    return jnp.take(x, jax.lax.axis_index(ulysses) * each + jnp.arange(each), 2, mode="clip")
+def own_heads(x: Keys, ulysses: AxisName) -> Keys:
+    """The heads that an all-to-all would leave on this device, of an array that every device holds."""
+    each = -(-x.shape[-2] // jax.lax.axis_size(ulysses))
+    return jnp.take(x, jax.lax.axis_index(ulysses) * each + jnp.arange(each), -2, mode="clip")
 
 
 def _kernel(q: Heads, banded: bool, backend: Backend | None) -> Any:

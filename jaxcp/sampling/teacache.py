@@ -1,13 +1,15 @@
 """TeaCache: while the model's input barely changes, add what the blocks added last time instead of running them."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, Bool
+from jaxtyping import Array, ArrayLike, Bool
+
+from jaxcp.parallel import Split
 
 Tokens = TypeVar("Tokens")
 
@@ -20,18 +22,25 @@ class TeaCache:
     warmup: int = 1  # steps at the start that always run
     final: int = 1  # and at the end
 
-    def skips(self, signals: Iterable[ArrayLike], threshold: float) -> Bool[np.ndarray, " steps"]:
-        """Which steps to skip, from each step's signal. Worked out on the host, so every device is told the same."""
-        changes, previous = [], None
-        for signal in (np.asarray(signal, np.float64) for signal in signals):
-            changes.append(np.inf if previous is None else np.abs(signal - previous).mean() / np.abs(previous).mean())
-            previous = signal
-        skips, drift = np.zeros(len(changes), bool), 0.0
-        for step in range(max(self.warmup, 1), len(changes) - self.final):
-            drift += np.polyval(self.coefficients, changes[step])
-            skips[step] = threshold > 0 and drift < threshold  # a polynomial can go negative, so 0 must mean "never"
-            drift = drift if skips[step] else 0.0
-        return skips
+    def skips(self, signals: Iterable[Any], steps: int, threshold: float) -> Iterator[bool]:
+        """Whether to skip each step, as its signal comes. One number decides, so every device does the same.
+
+        A signal is an array or a `Split`. Signals that depend on the timesteps alone can all be given beforehand.
+        """
+        previous, drift = None, 0.0
+        for step, signal in enumerate(signals):
+            skip = False
+            if max(self.warmup, 1) <= step < steps - self.final:
+                drift += np.polyval(self.coefficients, float(_change(signal, previous)))
+                skip = threshold > 0 and bool(drift < threshold)  # a polynomial can go negative, so 0 must mean "never"
+            previous, drift = signal, drift if skip else 0.0
+            yield skip
+
+
+@jax.jit
+def _change(new: Any, old: Any) -> Array:
+    new, old = (jnp.where(x.valid(), x.array, 0) if isinstance(x, Split) else x for x in (new, old))
+    return jnp.abs(new - old).sum() / jnp.abs(old).sum()
 
 
 def run_or_reuse(

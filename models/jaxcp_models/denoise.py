@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -66,8 +66,8 @@ class Denoiser:
         timesteps = np.where(noised, level, self.window.schedule.timesteps[rows]).astype(np.float32)
         if self.preset.overlap is None and not given.any():
             timesteps = timesteps[:, :1]
-        fps, skips = np.float32(request.fps), self._skips(dit, timesteps)
-        context = _context(dit, conditions.text, conditions.image)
+        fps, context = np.float32(request.fps), _context(dit, conditions.text, conditions.image)
+        skips = self._skips(dit, timesteps, context, lambda: state.sample)
         channels = jax.device_put(conditions.channels, jax.P())
         residual = _no_residual(dit, state.sample, channels, request.branches) if request.teacache else None
         static = {"branches": request.branches, "causal_block": request.block if request.causal else None}
@@ -84,16 +84,22 @@ class Denoiser:
         noise[frames] = self.rng.standard_normal(noise[frames].shape, np.float32)
         return _mix(x, noise, np.float32(share * frames)[:, None, None, None])
 
-    def _skips(self, dit: Any, timesteps: Float[np.ndarray, "rows t"]) -> Bool[np.ndarray, " rows"]:
-        if not self.request.teacache:
-            return np.zeros(len(timesteps), bool)
-        which = int(self.request.teacache_ref_steps)
+    def _skips(self, dit: Any, timesteps: np.ndarray, context: Any, latents: Callable[[], Array]) -> Iterator[bool]:
+        """TeaCache's decision for each row. Where it depends on the timesteps alone, all are made before the loop."""
+        request, which = self.request, int(self.request.teacache_ref_steps)
+        if not request.teacache:
+            yield from [False] * len(timesteps)
+            return
         rule = (self.preset.teacache or (sampling.TeaCache(), sampling.TeaCache(warmup=5, final=0)))[which]
-        signals = (_embed_time(dit, row[None], np.float32(self.request.fps))[which] for row in timesteps)
-        skips = rule.skips(signals, self.request.teacache)
-        listed = ", ".join(map(str, np.flatnonzero(skips)))
-        jaxcp.note(f"TeaCache skips {skips.sum()} of {len(skips)} steps" + f": {listed}" * bool(listed))
-        return skips
+        if watches_latents := hasattr(dit, "signal"):
+            signals = (_signal(dit, latents(), row, context, request.branches) for row in timesteps)
+        else:
+            signals = (_embed_time(dit, row[None], np.float32(request.fps))[which] for row in timesteps)
+        skips, skipped = rule.skips(signals, len(timesteps), request.teacache), []
+        for step, skip in enumerate(skips if watches_latents else list(skips)):
+            skipped += [str(step)] * skip
+            yield skip
+        jaxcp.note(f"TeaCache skipped {len(skipped)} of {len(timesteps)} steps: {', '.join(skipped) or 'none'}")
 
 
 @functools.partial(jax.jit, static_argnames=("branches", "causal_block"), donate_argnames="residual")
@@ -129,6 +135,13 @@ def _embed(dit: Any, latents: Array, channels: Array | None, branches: int, time
 @functools.partial(jax.jit, static_argnames="branches")
 def _no_residual(dit: Any, latents: Array, channels: Array | None, branches: int) -> Split:
     return _embed(dit, latents, channels, branches, jnp.zeros(1))[0].map(jnp.zeros_like)
+
+
+@functools.partial(jax.jit, static_argnames="branches")
+def _signal(dit: Any, latents: Array, timestep: Array, context: Any, branches: int) -> Split:
+    x, cond, _ = _embed(dit, latents, None, branches, timestep)
+    real = sampling.spread_branches(jnp.ones((branches, 1, 1)))
+    return dit.signal(x, cond, context).map(lambda signal: signal * real)
 
 
 @jax.jit

@@ -38,7 +38,9 @@ class Pipeline:
         self.latents: Latents | None = None  # as the VAE takes them, for as long as they are not decoded
         self._parts, self._mesh, self._residency = checkpoint.parts, mesh, Residency()
         self._flat = jaxcp.make_mesh(devices=devices)  # a VAE has one sample, so every device splits the clip
-        self._text = TextEncoder(self._parts["text"], checkpoint.tokenizer, self.preset.dit.text_length)
+        self._text = TextEncoder(
+            self._parts["text"], checkpoint.tokenizer, self.preset.dit.text_length, not self.preset.raw_prompts
+        )
         vae = self._parts["vae"].config
         self._mean, self._std = np.float32(vae.latent_mean), np.float32(vae.latent_std)
 

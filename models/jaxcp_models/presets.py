@@ -24,17 +24,19 @@ class Preset:
     width: int
     fps: float
     steps: int
-    shift: float
+    shift: float | None
+    timesteps: Callable[[int], Any] | None = None  # for so many steps, where the grid is not a shifted one
     guidance: float
     solver: str = "unipc"
     negative: str = ""
+    raw_prompts: bool = False  # they are not cleaned, and an empty one has no tokens at all
 
     image: Literal["none", "channels", "first frame"] = "none"  # how a picture reaches the DiT
     fit: Literal["stretch", "cover", "crop"] = "cover"  # how it is brought to size
     overlap: int | None = None  # frames that windows share; only diffusion forcing has windows
     boundary: int | None = None  # the timestep below which a second expert takes over
     guidance_low: float | None = None  # that expert's guidance
-    teacache: tuple[TeaCache, TeaCache] | None = None  # for the time embedding, and for its projection
+    teacache: tuple[TeaCache, ...] | None = None  # the usual rule, and the one with reference steps
 
     @property
     def grid(self) -> int:

@@ -83,8 +83,11 @@ class Request:
             for name in ("frames", "fps", "steps", "shift", "solver", "guidance")
             if getattr(self, name) is None
         }
-        if self.timesteps is not None:
-            found |= {"timesteps": [float(t) for t in self.timesteps], "steps": len(self.timesteps), "shift": None}
+        timesteps = self.timesteps
+        if timesteps is None and preset.timesteps:
+            timesteps = preset.timesteps(self.steps or preset.steps)
+        if timesteps is not None:
+            found |= {"timesteps": [float(t) for t in timesteps], "steps": len(timesteps), "shift": None}
         if self.guidance_low is None and preset.boundary is not None:
             found["guidance_low"] = preset.guidance_low if self.guidance is None else self.guidance
         found["negative"] = self.negative or preset.negative
@@ -133,6 +136,10 @@ class Request:
             raise InputError(f"{preset.name} animates a picture; give one with --image")
         if preset.image == "none" and self.image is not None:
             raise InputError(f"{preset.name} takes no picture; leave --image out, or use an image-to-video model")
+        if preset.timesteps and self.shift is not None:
+            raise InputError(f"{preset.name} has a grid of its own; leave --shift out, or give --timesteps")
+        if self.teacache_ref_steps and preset.timesteps:
+            raise InputError(f"--teacache-ref-steps is not defined for {preset.name}; leave it out")
         if preset.boundary is None and self.guidance_low is not None:
             raise InputError(f"{preset.name} has one expert; leave --guidance-low out")
         used = [_flag(name) for name in _FORCING if not _is_default(getattr(self, name), getattr(Request, name))]

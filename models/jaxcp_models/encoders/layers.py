@@ -1,7 +1,6 @@
-"""What the encoders share: running a layer at a time, dense attention, and reading sizes off a checkpoint."""
+"""What the encoders share: running a layer at a time, and dense attention."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,8 +14,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 import jaxcp
-from jaxcp.checkpoint import KeyTable, Tensors, load_weights
+from jaxcp.checkpoint import KeyTable, load_weights
 from jaxcp_models.parts import Part, abstract_model
+from jaxcp_models.shapes import file_of
 
 
 @contextmanager
@@ -63,22 +63,3 @@ def check_finite(features: np.ndarray, part: Part[Any]) -> np.ndarray:
     if not np.isfinite(features).all():
         raise jaxcp.InputError(f"{file_of(part.tensors)} gives values that are not finite; download it again")
     return features
-
-
-def file_of(tensors: Tensors) -> str:
-    """The file to name in a message."""
-    return next((tensor.file for tensor in tensors.values()), "the checkpoint")
-
-
-def shape_of(tensors: Tensors, name: str, axes: int, network: str) -> tuple[int, ...]:
-    """The shape of a tensor that every checkpoint of `network` has."""
-    if name not in tensors or len(tensors[name].shape) != axes or 0 in tensors[name].shape:
-        raise jaxcp.InputError(
-            f"{file_of(tensors)} lacks the {axes}-axis tensor {name}; it is incomplete or is not {network}"
-        )
-    return tensors[name].shape
-
-
-def count_layers(tensors: Tensors, stack: str) -> int:
-    """One more than the largest index after `stack` in any name, so that a gap shows as missing tensors."""
-    return 1 + max(int(found[1]) for name in tensors if (found := re.match(rf"{re.escape(stack)}\.(\d+)\.", name)))

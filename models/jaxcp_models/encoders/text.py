@@ -47,6 +47,8 @@ class TextEncoder:
             raise jaxcp.InputError(f"a prompt must be a string, not {type(prompt).__name__}")
         # A command line that is not UTF-8 reaches Python as lone surrogates, which the tokenizer refuses.
         text = prompt.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        if not (text or self.clean):  # Mochi masks an empty prompt whole, end token and all
+            return ()
         text = clean_prompt(text) if self.clean else text
         try:
             encoding = self._tokenizer.encode(text, add_special_tokens=False)

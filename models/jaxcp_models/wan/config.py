@@ -14,6 +14,7 @@ from jaxcp import InputError, nn
 from jaxcp.checkpoint import Key, KeyTable, Tensors, rename
 from jaxcp_models.parts import Layout, Settings, abstract_model
 from jaxcp_models.patches import Grid
+from jaxcp_models.shapes import file_of, setting, shape_of
 from jaxcp_models.wan.dit import WanDiT
 
 _TO_ORIGINAL = (
@@ -82,26 +83,17 @@ class WanConfig:
         """Widths come from the shapes. config.json adds what they cannot tell; heads are 128 wide unless it says."""
         layout: Layout = "diffusers" if "proj_out.weight" in tensors else "original"
         spell = functools.partial(rename, renames=_ORIGINAL_TO_DIFFUSERS if layout == "diffusers" else ())
-        file = next((tensor.file for tensor in tensors.values()), "the checkpoint")
+        file, number = file_of(tensors), functools.partial(setting, tensors, settings)
 
         def shape(name: str, rank: int = 2) -> tuple[int, ...]:
-            found = tensors[spell(name)].shape if spell(name) in tensors else ()
-            if len(found) != rank or 0 in found:
-                raise InputError(f"{file} has no {rank}-D tensor {spell(name)}; it is incomplete or not a Wan DiT")
-            return found
-
-        def setting(names: tuple[str, ...], default: Any) -> Any:
-            value = next((settings[name] for name in names if settings.get(name) is not None), default)
-            if type(value) is not type(default) or not 0 < value < 2**20:
-                raise InputError(f"the config.json of {file} needs {names[0]} as a positive number, not {value!r}")
-            return value
+            return shape_of(tensors, spell(name), rank, "a Wan DiT")
 
         dim, channels, frames, rows, columns = shape("patch_embedding.weight", 5)
-        heads = setting(("num_heads", "num_attention_heads"), 0 if dim % 128 else dim // 128)
+        heads = number(("num_heads", "num_attention_heads"), 0 if dim % 128 else dim // 128)
         if dim % (2 * heads):
             raise InputError(f"{file} is {dim} wide, which {heads} heads cannot share; correct its config.json")
         blocks = {name.split(".")[1] for name in tensors if name.startswith("blocks.")}
-        layers = setting(("num_layers",), max(len(blocks), 1))
+        layers = number(("num_layers",), max(len(blocks), 1))
         if layers > len(blocks):
             raise InputError(f"{file} has {len(blocks)} blocks where its config.json says {layers}; a shard is missing")
         window = settings.get("window_size") or (-1, -1)
@@ -118,11 +110,11 @@ class WanConfig:
             patch=(frames, rows, columns),
             freq_dim=shape("time_embedding.0.weight")[1],
             text_dim=shape("text_embedding.0.weight")[1],
-            text_length=setting(("text_len",), 512),
+            text_length=number(("text_len",), 512),
             image_dim=shape("img_emb.proj.1.weight")[1] if spell("img_emb.proj.1.weight") in tensors else 0,
             takes_fps=bool(settings.get("inject_sample_info", "fps_embedding.weight" in tensors)),
             window=None if max(window) < 0 else (left, right),
-            eps=setting(("eps",), 1e-6),
+            eps=number(("eps",), 1e-6),
         ), layout
 
     def settings(self, layout: Layout) -> dict[str, Any]:

@@ -3,25 +3,22 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from einops import rearrange
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
 import jaxcp
 from jaxcp import Split, nn
-from jaxcp_models.patches import Grid, patchify, unpatchify
+from jaxcp_models.dit import MLP, DiT, Tokens, embed_patches, like_tokens, sinusoid, split_heads
+from jaxcp_models.patches import Grid
 
 if TYPE_CHECKING:
     from jaxcp_models.wan.config import WanConfig
 
-Tokens = Float[Array, "b n d"]
 KeysAndValues = tuple[Float[Array, "b m h e"], Float[Array, "b m h e"]]
 
 
@@ -49,18 +46,6 @@ class Conditioning:
         return [x if x.shape[1] == 1 else self.frame.lookup(x) for x in jnp.unstack(vectors, axis=2)]
 
 
-class MLP(nnx.Module):
-    """Linear, activation, linear."""
-
-    def __init__(self, widths: tuple[int, int, int], act: Callable, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.up = nn.Linear(*widths[:2], dtype=dtype, rngs=rngs)
-        self.down = nn.Linear(*widths[1:], dtype=dtype, rngs=rngs)
-        self.act = act
-
-    def __call__(self, x: Float[Array, "*batch i"]) -> Float[Array, "*batch o"]:
-        return self.down(self.act(self.up(x).astype(jnp.float32)))
-
-
 class SelfAttention(nnx.Module):
     """Queries and keys are normalised over all heads together, then rotated."""
 
@@ -72,7 +57,7 @@ class SelfAttention(nnx.Module):
 
     def __call__(self, x: Split, cond: Conditioning) -> Tokens:
         q, k, v = jnp.split(self.qkv(x.array), 3, -1)
-        q, k, v = (_heads(y, self.heads) for y in (self.norm_q(q), self.norm_k(k), v))
+        q, k, v = (split_heads(y, self.heads) for y in (self.norm_q(q), self.norm_k(k), v))
         q, k = (nn.apply_rope(y, cond.rope).astype(v.dtype) for y in (q, k))
         out = jaxcp.attention(*map(x.like, (q, k, v)), spans=cond.spans, key_lengths=cond.lengths, window=cond.window)
         return self.o(out.array.reshape(x.array.shape))
@@ -101,11 +86,13 @@ class CrossAttention(nnx.Module):
         pairs = [(self.norm_k(self.k(text)), self.v(text))]
         if image is not None:
             pairs.append((self.norm_k_img(self.k_img(image)), self.v_img(image)))
-        return Context(tuple((_heads(k.astype(v.dtype), self.heads), _heads(v, self.heads)) for k, v in pairs))
+        return Context(
+            tuple((split_heads(k.astype(v.dtype), self.heads), split_heads(v, self.heads)) for k, v in pairs)
+        )
 
     def __call__(self, x: Split, context: Context) -> Tokens:
         q = self.q(x.array)
-        query = x.like(_heads(self.norm_q(q).astype(q.dtype), self.heads))
+        query = x.like(split_heads(self.norm_q(q).astype(q.dtype), self.heads))
         out = functools.reduce(jnp.add, [jaxcp.attention(query, k, v).array for k, v in context.sources])
         return self.o(out.reshape(q.shape))
 
@@ -124,16 +111,17 @@ class Block(nnx.Module):
     def __call__(self, tokens: Split, cond: Conditioning, context: Context) -> Split:
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = cond.per_token(cond.modulation + self.modulation[...])
         x, stream = tokens.array, tokens.array.dtype
-        x = (x + gate * self.self_attn(tokens.like(nn.layer_norm(x, self.eps) * (1 + scale) + shift), cond)).astype(
-            stream
-        )
+        attended = self.self_attn(tokens.like(nn.layer_norm(x, self.eps) * (1 + scale) + shift), cond)
+        x = (x + gate * attended).astype(stream)
         x = x + self.cross_attn(tokens.like(self.norm3(x)), context)
         x = x + ffn_gate * self.ffn(nn.layer_norm(x, self.eps) * (1 + ffn_scale) + ffn_shift)
         return tokens.like(x.astype(stream))
 
 
-class WanDiT(nnx.Module):
-    """Predicts the velocity `noise - data`. Calling it is `embed`, `run_blocks` and `unembed` on split patches."""
+class WanDiT(DiT):
+    """Wan2.1, Wan2.2 and SkyReels-V2."""
+
+    config: "WanConfig"
 
     def __init__(self, config: "WanConfig", dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         dim, cells, f32 = config.dim, math.prod(config.patch), jnp.float32
@@ -152,19 +140,6 @@ class WanDiT(nnx.Module):
         self.head_modulation = nn.random_weight((1, 2, dim), dim, f32, rngs)
         self.head = nn.Linear(dim, config.out_channels * cells, dtype=f32, rngs=rngs)
 
-    def __call__(
-        self,
-        latents: Float[ArrayLike, "b t h w c"],
-        timestep: Float[ArrayLike, "b *t"],
-        text: Float[ArrayLike, "b m text_dim"] | Context,
-        **options: Any,
-    ) -> Float[Array, "b t h w o"]:
-        """Timesteps run from 0 to 1000. `text` is zero-padded to the config's length. `options` are `embed`'s."""
-        patches, grid = patchify(latents, self.config.patch)
-        x, cond = self.embed(jaxcp.split(patches, 1, striped=True), grid, timestep, **options)
-        x = self.run_blocks(x, cond, text if isinstance(text, Context) else self.context(text))
-        return unpatchify(self.unembed(x, cond).gather(), grid, self.config.patch)
-
     def context(self, text: Float[ArrayLike, "b m text_dim"], image: Float[Array, "b i c"] | None = None) -> Context:
         """Project the text encoder's output, and CLIP's if the model takes it, once for all steps."""
         if (image is None) == bool(self.config.image_dim):
@@ -178,9 +153,7 @@ class WanDiT(nnx.Module):
         self, timestep: Float[ArrayLike, "b *t"], fps: ArrayLike | None = None
     ) -> tuple[Float[Array, "b f d"], Float[Array, "b f 6 d"]]:
         """The time embedding, and the blocks' modulation. Only a model with a frame-rate table heeds `fps`."""
-        timestep, half = jnp.asarray(timestep, jnp.float32), self.config.freq_dim // 2
-        angles = timestep.reshape(len(timestep), -1, 1) * np.float32(10_000 ** (-np.arange(half) / half))
-        time = self.time_embedding(jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1))
+        time = self.time_embedding(sinusoid(timestep, self.config.freq_dim))
         modulation = self.time_projection(jax.nn.silu(time))
         if self.config.takes_fps and fps is not None:
             modulation += self.fps_projection(jnp.where(jnp.reshape(fps, (-1, 1, 1)) == 16, *self.fps_embedding[...]))
@@ -203,15 +176,12 @@ class WanDiT(nnx.Module):
         frames see only themselves and earlier ones. `window` is how many tokens each sees to its left and right.
         """
         config, per_frame = self.config, grid[1] * grid[2]
-        x = self.patch_embedding(rearrange(patches.array, "b n (p c) -> b n (c p)", c=config.in_channels))
-        x = x.astype(jnp.float32 if x.dtype == jnp.float16 else x.dtype)  # the stream outgrows fp16's range
         side = 2 * (config.head_dim // 6)
         rope = nn.rope_table(grid, (config.head_dim - 2 * side, side, side))
-        like_tokens = functools.partial(jaxcp.split, axis=0, over=patches.over, striped=patches.stripes > 1)
-        return patches.like(x), Conditioning(
+        return embed_patches(self.patch_embedding, patches, config.in_channels), Conditioning(
             *self.embed_time(timestep, fps),
-            frame=like_tokens(jnp.arange(patches.length) // per_frame),
-            rope=like_tokens(rope).array,
+            frame=like_tokens(jnp.arange(patches.length) // per_frame, patches),
+            rope=like_tokens(rope, patches).array,
             lengths=None if frames is None else jnp.asarray(frames) * per_frame,
             spans=jaxcp.block_causal(patches.length, causal_block * per_frame) if causal_block else None,
             window=window or config.window,
@@ -225,10 +195,6 @@ class WanDiT(nnx.Module):
         """Turn tokens into float32 patches of the velocity."""
         shift, scale = cond.per_token(cond.time[:, :, None] + self.head_modulation[...])
         return x.like(self.head(nn.layer_norm(x.array, self.config.eps) * (1 + scale) + shift))
-
-
-def _heads(x: Tokens, heads: int) -> Float[Array, "b n h e"]:
-    return x.reshape(*x.shape[:2], heads, -1)
 
 
 def _exact_gelu(x: Array) -> Array:

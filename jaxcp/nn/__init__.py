@@ -4,6 +4,7 @@ from jaxcp.nn.conv import CausalConv3d, Conv2d, ConvCache, UpsampleConv2d
 from jaxcp.nn.group_norm import GroupNorm
 from jaxcp.nn.linear import Linear, random_weight
 from jaxcp.nn.norms import LayerNorm, RMSNorm, layer_norm, rms_norm
+from jaxcp.nn.patch_conv import Patch, PatchCache, PatchConv2d
 from jaxcp.nn.rope import apply_rope, rope_order, rope_table
 from jaxcp.nn.stack import Stack
 
@@ -14,6 +15,9 @@ __all__ = [
     "GroupNorm",
     "LayerNorm",
     "Linear",
+    "Patch",
+    "PatchCache",
+    "PatchConv2d",
     "RMSNorm",
     "Stack",
     "UpsampleConv2d",

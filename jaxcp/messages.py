@@ -40,7 +40,9 @@ def notes_held() -> Iterator[None]:
 
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
-    """Yield `items` under a progress bar. A log file gets the finished bar alone."""
+    """Yield `items` under a progress bar. A log file gets the finished bar alone. Held notes hide it."""
     columns = TextColumn(f"{label:<12}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+    with Progress(
+        *columns, console=Console(stderr=True), redirect_stdout=False, disable=_held.get() is not None
+    ) as bar:
         yield from bar.track(items, total=total)

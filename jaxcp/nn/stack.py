@@ -32,5 +32,5 @@ class Stack(nnx.Module, Generic[Layer]):
         return jax.lax.scan(lambda carry, pair: step(pair[0], carry, pair[1]), carry, (self.layers, xs))
 
     def map(self, fn: Callable[[Layer], Any]) -> Any:
-        """`fn` of each layer, stacked. A backward pass runs it again, rather than keep each layer's gathered weights."""
+        """`fn` of each layer, stacked. A backward pass runs it again, and so keeps no gathered weights."""
         return self.scan(lambda layer, carry, _: (carry, fn(layer)), None, remat=True)[1]

@@ -35,11 +35,11 @@ class TrainState:
     frozen: Any  # the model, with None for each of `weights`
 
     def model(self) -> Any:
-        """The model as it is trained: sharded, and computing in its own dtypes."""
-        return with_weights(self.frozen, self.weights)
+        """The model to sample with, still sharded, until the next step. It is the moving average if there is one."""
+        return with_weights(self.frozen, self.average or self.weights)
 
     def result(self) -> Any:
-        """The model to export: what was trained is float32, and is the moving average if there is one."""
+        """The same model to export: what was trained is float32."""
         weights = self.average or self.weights
         return with_weights(self.frozen, {k: dataclasses.replace(w, dtype=w.array.dtype) for k, w in weights.items()})
 

@@ -1,6 +1,8 @@
 """Bringing a picture to the video's size, in the way of each model's authors."""
 
+import itertools
 import math
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from jaxtyping import Float
@@ -51,3 +53,14 @@ def fit(picture: Picture, height: int, width: int, preset: Preset) -> Picture:
     )
     method = Image.Resampling.LANCZOS if preset.image == "channels" else Image.Resampling.BICUBIC
     return to_floats(np.asarray(image.resize((width, height), method)))
+
+
+def as_channels(
+    picture: Picture, frames: int, encode: Callable[[Iterable[np.ndarray]], np.ndarray], preset: Preset
+) -> Float[np.ndarray, "t rows columns k"]:
+    """What an image-to-video DiT takes beside its latents: a mask, then the picture encoded with blanks after it."""
+    blanks = itertools.repeat(np.zeros_like(picture)[None], frames - 1)
+    latents = encode(itertools.chain([picture[None]], blanks))
+    mask = np.zeros((*latents.shape[:3], preset.time_stride), np.float32)
+    mask[0] = 1
+    return np.concatenate([mask, latents], -1)

@@ -120,11 +120,8 @@ class Pipeline:
             features = encode_image(
                 clip, picture if self.preset.fit == "crop" else request.image, self._flat, self.dtype
             )
-        blanks = itertools.repeat(np.zeros_like(picture)[None], request.frames - 1)
-        latents = self._encode(request, itertools.chain([picture[None]], blanks))
-        mask = np.zeros((*latents.shape[:3], self.preset.time_stride), np.float32)
-        mask[0] = 1
-        return Conditions(text, features, np.concatenate([mask, latents], -1))
+        encode = functools.partial(self._encode, request)
+        return Conditions(text, features, images.as_channels(picture, request.frames, encode, self.preset))
 
     def _start(self, request: Request, window: Window, rng: np.random.Generator, history: Frames) -> Latents:
         """Noise, with the frames that are given in their places."""

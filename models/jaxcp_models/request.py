@@ -121,12 +121,12 @@ class Request:
             raise InputError("the prompt must be a string, or a list with one for each window")
         for name, least in _WHOLE.items():
             if (x := getattr(self, name)) is not None and not (isinstance(x, numbers.Integral) and int(x) >= least):
-                raise InputError(f"{_flag(name)} is {x!r}; use a whole number from {least} up")
+                raise InputError(f"{flag(name)} is {x!r}; use a whole number from {least} up")
         for name, (low, high) in _REAL.items():
             x = getattr(self, name)
             if x is not None and not (isinstance(x, numbers.Real) and math.isfinite(x) and low <= float(x) <= high):
                 raise InputError(
-                    f"{_flag(name)} is {x!r}; use a number from {low} {'up' if high == math.inf else f'to {high}'}"
+                    f"{flag(name)} is {x!r}; use a number from {low} {'up' if high == math.inf else f'to {high}'}"
                 )
         if self.timesteps is not None and (self.shift is not None or self.steps not in (None, len(self.timesteps))):
             raise InputError("--timesteps gives the whole grid; leave --steps and --shift out")
@@ -142,7 +142,7 @@ class Request:
             raise InputError(f"--teacache-ref-steps is not defined for {preset.name}; leave it out")
         if preset.boundary is None and self.guidance_low is not None:
             raise InputError(f"{preset.name} has one expert; leave --guidance-low out")
-        used = [_flag(name) for name in _FORCING if not _is_default(getattr(self, name), getattr(Request, name))]
+        used = [flag(name) for name in _FORCING if not _is_default(getattr(self, name), getattr(Request, name))]
         used += ["a prompt for each window"] * (len(self.prompts) > 1)
         if preset.overlap is None and used:
             raise InputError(
@@ -194,7 +194,8 @@ class Request:
             raise InputError("the noise holds NaN or infinity; give finite values")
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
+    """How the command line spells an option."""
     return f"--{name.replace('_', '-')}"
 
 
@@ -206,4 +207,4 @@ def _check_on_grid(name: str, value: int, step: int, offset: int, rule: str) -> 
     if (value - offset) % step:
         below = value - (value - offset) % step
         below = below or step
-        raise InputError(f"{_flag(name)} must be {rule}, and {value} is not; use {below} or {below + step}")
+        raise InputError(f"{flag(name)} must be {rule}, and {value} is not; use {below} or {below + step}")

@@ -1,51 +1,48 @@
 """`jaxcp generate`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import jaxcp
 from jaxcp_models import catalog, load, media, save_video
 from jaxcp_models.cli import options
+from jaxcp_models.cli.options import option
 from jaxcp_models.request import Request
 from jaxcp_models.windows import plan_windows
 
 
-def _option(text: str, metavar: str | None = None, *names: str) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, show_default=False)
-
-
 def generate(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What the video shows.")],
-    out: Annotated[Path, _option("A .mp4, .gif, .png or .npy file.", "OUT", "-o", "--out")],
+    out: Annotated[Path, option("A .mp4, .gif, .png or .npy file.", "OUT", "-o", "--out")],
     model: options.Model,
     preset: options.PresetName = None,
-    negative: Annotated[str | None, _option("What to steer away from.")] = None,
-    frames: Annotated[int | None, _option("How many frames.")] = None,
-    height: Annotated[int | None, _option("In pixels.")] = None,
-    width: Annotated[int | None, _option("In pixels.")] = None,
-    fps: Annotated[float | None, _option("Frames a second.")] = None,
-    steps: Annotated[int | None, _option("Denoising steps.")] = None,
-    timesteps: Annotated[str | None, _option("The steps themselves, such as 1000,750,500,250.", "T,...")] = None,
-    shift: Annotated[float | None, _option("How far the steps crowd toward high noise.")] = None,
-    solver: Annotated[str | None, _option("The solver.", "unipc|euler|dpm++")] = None,
-    guidance: Annotated[float | None, _option("The guidance scale. 1 runs the prompt alone.")] = None,
-    guidance_low: Annotated[float | None, _option("The same for a low-noise expert.")] = None,
-    seed: Annotated[int, _option("The noise's seed. Default: 0.")] = 0,
-    noise: Annotated[str | None, _option("The starting noise itself, [T, H, W, C].", "F.npy")] = None,
-    teacache: Annotated[float, _option("Skip similar steps, up to this drift. Approximate; 0 is off.")] = 0.0,
-    teacache_ref_steps: Annotated[bool, _option("TeaCache's longer warm-up.", None, "--teacache-ref-steps")] = False,
-    image: Annotated[str | None, _option("The first frame.", "F")] = None,
-    end_image: Annotated[str | None, _option("Long video: the frame to end toward.", "F")] = None,
-    video: Annotated[str | None, _option("Long video: a clip to extend. --frames counts its frames too.", "F")] = None,
-    then: Annotated[list[str] | None, _option("Long video: the next window's prompt. Repeatable.", "TEXT")] = None,
-    window: Annotated[int | None, _option("Long video: frames made at once.")] = None,
-    overlap: Annotated[int | None, _option("Long video: frames that a window takes from the last.")] = None,
-    history_noise: Annotated[float | None, _option("Long video: noise on those frames, out of 1000.")] = None,
-    ar_step: Annotated[int, _option("Long video: steps by which each block trails the last.")] = 0,
-    block: Annotated[int, _option("Long video: latent frames in a block.")] = 1,
-    causal: Annotated[bool, _option("Long video: a block sees no later one.", None, "--causal")] = False,
+    negative: Annotated[str | None, option("What to steer away from.")] = None,
+    frames: Annotated[int | None, option("How many frames.")] = None,
+    height: Annotated[int | None, option("In pixels.")] = None,
+    width: Annotated[int | None, option("In pixels.")] = None,
+    fps: Annotated[float | None, option("Frames a second.")] = None,
+    steps: Annotated[int | None, option("Denoising steps.")] = None,
+    timesteps: Annotated[str | None, option("The steps themselves, such as 1000,750,500,250.", "T,...")] = None,
+    shift: Annotated[float | None, option("How far the steps crowd toward high noise.")] = None,
+    solver: Annotated[str | None, option("The solver.", "unipc|euler|dpm++")] = None,
+    guidance: Annotated[float | None, option("The guidance scale. 1 runs the prompt alone.")] = None,
+    guidance_low: Annotated[float | None, option("The same for a low-noise expert.")] = None,
+    seed: Annotated[int, option("The noise's seed. Default: 0.")] = 0,
+    noise: Annotated[str | None, option("The starting noise itself, [T, H, W, C].", "F.npy")] = None,
+    teacache: Annotated[float, option("Skip similar steps, up to this drift. Approximate; 0 is off.")] = 0.0,
+    teacache_ref_steps: Annotated[bool, option("TeaCache's longer warm-up.", None, "--teacache-ref-steps")] = False,
+    image: Annotated[str | None, option("The first frame.", "F")] = None,
+    end_image: Annotated[str | None, option("Long video: the frame to end toward.", "F")] = None,
+    video: Annotated[str | None, option("Long video: a clip to extend. --frames counts its frames too.", "F")] = None,
+    then: Annotated[list[str] | None, option("Long video: the next window's prompt. Repeatable.", "TEXT")] = None,
+    window: Annotated[int | None, option("Long video: frames made at once.")] = None,
+    overlap: Annotated[int | None, option("Long video: frames that a window takes from the last.")] = None,
+    history_noise: Annotated[float | None, option("Long video: noise on those frames, out of 1000.")] = None,
+    ar_step: Annotated[int, option("Long video: steps by which each block trails the last.")] = 0,
+    block: Annotated[int, option("Long video: latent frames in a block.")] = 1,
+    causal: Annotated[bool, option("Long video: a block sees no later one.", None, "--causal")] = False,
     dtype: options.Dtype = None,
     devices: options.Devices = None,
     layout: options.Layout = None,

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
 import typer
@@ -27,6 +27,11 @@ Layout = Annotated[
 ]
 
 _MOST_CPU_DEVICES = 256
+
+
+def option(text: str, metavar: str | None = None, *names: str) -> Any:
+    """An option whose help names its own default."""
+    return typer.Option(*names, help=text, metavar=metavar, show_default=False)
 
 
 def set_up_devices(devices: int | None, layout: str | None) -> Mesh | None:

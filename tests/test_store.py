@@ -1,5 +1,6 @@
 """The store, layouts, and loading."""
 
+import dataclasses
 import json
 
 import jax
@@ -33,6 +34,14 @@ def test_a_large_stack_is_put_together_on_the_devices(monkeypatch):
     monkeypatch.setattr(weights, "_HOST_BYTES", 0)
     part = toy.part()
     toy.assert_identical(export_weights(part.load(mesh_of(3), np.float32), part.table), part.tensors)
+
+
+def test_weights_can_be_sharded_as_they_are_loaded():
+    part, mesh = toy.part(), mesh_of(3)
+    model = part.load(mesh, np.float32, shard=True)
+    assert model.blocks.layers.qk.weight.get_value().array.addressable_shards[0].data.shape == (2, 8, 11)
+    with jax.set_mesh(mesh):
+        toy.assert_identical(export_weights(model, part.table), part.tensors)
 
 
 @pytest.mark.parametrize("prefix", ["model.diffusion_model.", "diffusion_model.", "module._orig_mod.", "transformer."])
@@ -75,6 +84,13 @@ def test_a_store_keeps_every_bit_and_orbax_restores_it(tmp_path, monkeypatch):
     assert opened.repo.path("tokenizer.json").read_text() == "{}"
     toy.assert_identical(opened.part("vae").tensors, tensors)
     toy.assert_identical(toy.lazy(ocp.PyTreeCheckpointer().restore(tmp_path / "store" / "vae")), tensors)
+
+
+def test_a_large_stored_tensor_changes_dtype_in_pieces(folder, monkeypatch):
+    monkeypatch.setattr("jaxcp.checkpoint.tensor._BLOCK_BYTES", 250)
+    tensor = Store.open(Repo.open(folder)).part("dit").tensors["patch.weight"]
+    pieces = dataclasses.replace(tensor, read=None).checked("patch.weight", np.float16)
+    np.testing.assert_array_equal(pieces.read(), tensor.read().astype(np.float16))
 
 
 def test_unused_tensors_of_the_other_layout_survive_the_store(tmp_path):

@@ -2,7 +2,7 @@
 
 from jaxcp.checkpoint.keys import Key, KeyTable, rename
 from jaxcp.checkpoint.lora import Change, bake
-from jaxcp.checkpoint.lora_files import lora_tensors, read_lora
+from jaxcp.checkpoint.lora_files import is_lora, lora_tensors, read_lora
 from jaxcp.checkpoint.pth import write_pth
 from jaxcp.checkpoint.readers import read_tensors
 from jaxcp.checkpoint.repo import Repo
@@ -23,6 +23,7 @@ __all__ = [
     "abstract",
     "bake",
     "export_weights",
+    "is_lora",
     "load_weights",
     "loaded_bytes",
     "lora_tensors",

@@ -95,11 +95,13 @@ def _tensor(path: Path, name: str, offset: int, shape: tuple[int, ...], number: 
         raise damaged(path, f"the rows of {name} are no whole number of {kind.name} blocks")
     codes = mapped(path, offset, (math.prod(shape[:-1]), shape[-1] // values * size), np.uint8)
 
-    def read() -> np.ndarray:
+    def read(rows: slice = slice(None)) -> np.ndarray:
         try:
             with np.errstate(all="ignore"):  # the loader names a tensor that is not finite
-                return gguf.dequantize(codes.read(), kind).reshape(shape)
+                return gguf.dequantize(codes.read()[rows], kind).reshape(-1, *shape[1:])
         except NotImplementedError as error:
             raise InputError(f"{path} holds {kind.name} tensors, which cannot be read; use Q8_0 or a K type") from error
 
-    return Tensor(shape, np.dtype(np.float32), read, str(path), Packed(kind.name, codes))
+    return Tensor(
+        shape, np.dtype(np.float32), read, str(path), Packed(kind.name, codes), read if len(shape) == 2 else None
+    )

@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +89,11 @@ def read_lora(
     return tuple(changes)
 
 
+def is_lora(names: Iterable[str]) -> bool:
+    """Whether tensors of these names are an adapter of some kind, and not a network."""
+    return any(_NAME.fullmatch(name) or any(mark in name for mark in _OTHER_METHODS) for name in names)
+
+
 def lora_tensors(lora: Lora, table: KeyTable, prefix: str) -> dict[str, Tensor]:
     """`lora` under PEFT's names for the layers of `table`, and ComfyUI's for full differences. Scales are folded in."""
     tensors = {}
@@ -120,16 +125,22 @@ def _match(parsed: Mapping[str, tuple[str, str]], table: KeyTable) -> dict[str, 
 
 
 def _peft_config(path: Path, metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """PEFT keeps alpha in a file beside the weights, and diffusers in their metadata."""
+    """PEFT keeps alpha in a file beside the weights, and diffusers and Genmo's trainer in their metadata."""
     if path.name.startswith("adapter_model."):
         if not (beside := path.with_name("adapter_config.json")).exists():
             raise InputError(f"{path} needs its adapter_config.json, which holds alpha; put that file beside it")
         return read_json(beside)
     try:
+        if "qkv_proj_lora_alpha" in str(metadata.get("kwargs")):
+            genmo = json.loads(metadata["kwargs"])
+            layers = {"qkv_proj_lora_alpha": "qkv_[xy]", "out_proj_lora_alpha": "proj_[xy]"}
+            return {"alpha_pattern": {pattern: genmo.get(name) for name, pattern in layers.items()}}
         config = json.loads(metadata.get("lora_adapter_metadata", "{}"))
         return {name.removeprefix("transformer."): value for name, value in config.items()}
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(f"{path} is damaged: its lora_adapter_metadata is not JSON; download it again") from error
+        raise InputError(
+            f"{path} is damaged: the LoRA's settings in its metadata are not JSON; download it again"
+        ) from error
 
 
 def _scale(path: Path, module: str, key: Key, roles: Mapping[str, Tensor], config: Mapping[str, Any]) -> float:

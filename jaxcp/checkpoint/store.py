@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxcp.checkpoint.fp8 import fold_scales
@@ -79,7 +80,7 @@ class Store:
         tensors = {}
         for key, (dtype, shape) in entry["tensors"].items():
             read = functools.partial(_read, folder, key, tuple(shape), _BY_NAME[dtype])
-            tensors[key] = Tensor(tuple(shape), _BY_NAME[dtype], read, str(folder))
+            tensors[key] = Tensor(tuple(shape), _BY_NAME[dtype], read, str(folder), read_rows=read)
         if sum(tensor.nbytes for tensor in tensors.values()) > sum(entry["files"].values()):
             raise damaged(f"{self.repo.name}/{INDEX}", f"the shapes of {name} reach outside its files")
         return Stored(entry["kind"], entry["settings"], fold_scales(tensors))
@@ -124,14 +125,14 @@ def _is_index(index: Mapping[str, Any]) -> bool:
         return False
 
 
-def _read(folder: Path, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def _read(folder: Path, name: str, shape: tuple[int, ...], dtype: np.dtype, rows: Any = ...) -> np.ndarray:
     import tensorstore  # what Orbax itself reads with; importing Orbax would add a second to every start
 
     kvstore = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}, "path": f"{name}/"}
     spec = {"driver": "zarr3", "kvstore": kvstore, "fill_missing_data_reads": False}
     try:
         array = tensorstore.open(spec, read=True, shape=shape, dtype=dtype).result()
-        return array.read().result()
+        return array[rows].read().result()
     except ValueError as error:
         raise damaged(folder, f"{name} cannot be read ({one_line(error)[:100]})") from error
 
@@ -156,7 +157,8 @@ def _write(folder: Path, tensors: Tensors) -> None:
         use_compression=False,  # weights hardly shrink, and zstd is slower than a disk
         multiprocessing_options=alone,
         type_handler_registry=ocp.type_handlers.create_type_handler_registry(
-            (Tensor, Streamed(deepcopy_host_arrays=False))
+            (Tensor, Streamed(deepcopy_host_arrays=False)),
+            (jax.Array, ocp.type_handlers.ArrayHandler()),  # unused, but Orbax warns without it
         ),
     )
     with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:

@@ -12,6 +12,8 @@ import numpy as np
 
 from jaxcp.messages import InputError
 
+_BLOCK_BYTES = 2**28  # a larger tensor changes dtype in pieces, so that it is never held twice
+
 
 class Packed(NamedTuple):
     """A quantised tensor as its file holds it: bytes in a named format, and a scale for all of it or for each row."""
@@ -30,6 +32,7 @@ class Tensor:
     read: Callable[[], np.ndarray]
     file: str = "the checkpoint"
     packed: Packed | None = None
+    read_rows: Callable[[slice], np.ndarray] | None = None  # where `read` would make a copy of them all
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Tensor":
@@ -57,7 +60,13 @@ class Tensor:
 
         def read() -> np.ndarray:
             with np.errstate(all="ignore"):
-                return check_finite(self.read().astype(dtype, copy=False), self, name)
+                if self.read_rows is None or dtype == self.dtype or self.nbytes <= _BLOCK_BYTES:
+                    return check_finite(self.read().astype(dtype, copy=False), self, name)
+                values, step = np.empty(self.shape, dtype), max(1, self.shape[0] * _BLOCK_BYTES // self.nbytes)
+                for start in range(0, len(values), step):
+                    rows = slice(start, min(start + step, len(values)))
+                    values[rows] = self.read_rows(rows)
+                return check_finite(values, self, name)
 
         return Tensor(self.shape, dtype, read, self.file)
 

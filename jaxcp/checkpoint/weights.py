@@ -19,6 +19,7 @@ from jaxcp.checkpoint.tensor import Tensor, Tensors, check_finite, not_finite
 from jaxcp.messages import InputError, progress
 from jaxcp.nn import Linear
 from jaxcp.nn.quantised import FORMATS, QuantisedWeight
+from jaxcp.parallel import shard_weights
 
 Model = TypeVar("Model", bound=nnx.Module)
 Placement = NamedSharding | None
@@ -40,12 +41,14 @@ def load_weights(
     *,
     lora: Lora = (),
     keep_quantised: bool = False,
+    shard: bool = False,
     label: str | None = None,
 ) -> Model:
     """Check `tensors` against an abstract `model`, then return the model with their values on every device.
 
     `lora` is merged there, and leaves the model's structure as it was. With `keep_quantised`, dense layers keep fp8 and
-    GGUF weights as the file has them, and `lora` becomes a low-rank branch of each. `label` names a progress bar.
+    GGUF weights as the file has them, and `lora` becomes a low-rank branch of each. With `shard`, each other weight
+    is spread over the mesh as soon as it is whole. `label` names a progress bar.
     """
     table.check(tensors)
     sharding = None if mesh is None else NamedSharding(mesh, PartitionSpec())
@@ -65,7 +68,11 @@ def load_weights(
                 packed[path].weight = weight  # type: ignore[assignment]
                 continue
             value = _expand(weight)
-        param.set_value(_merged(value, changes[path], sharding))
+        value = _merged(value, changes[path], sharding)
+        if shard and mesh is not None:
+            with jax.set_mesh(mesh):
+                value = shard_weights(value)
+        param.set_value(value)
     return model
 
 

@@ -5,7 +5,7 @@ import functools
 import os
 import re
 from collections.abc import Mapping
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar, get_args
 
 import numpy as np
@@ -13,6 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jaxcp import InputError
 from jaxcp.checkpoint import (
     Change,
     KeyTable,
@@ -79,12 +80,18 @@ class Part(Generic[C]):
     @classmethod
     def read(cls, kind: type[C], tensors: Tensors, settings: Settings | None = None) -> "Part[C]":
         """Identify `tensors` as a network of this kind, and check every name and shape."""
-        while tensors and (prefix := next((p for p in _PREFIXES if all(n.startswith(p) for n in tensors)), None)):
-            tensors = under(prefix, tensors)
-        config, layout = kind.read(tensors, settings or {})
+        config, layout = kind.read(tensors := _bare(tensors), settings or {})
         part = cls(config, tensors, layout)
         part.table.check(tensors)
         return part
+
+    @staticmethod
+    def is_kind(kind: type[Config], tensors: Tensors, settings: Settings) -> bool:
+        """Whether `tensors` give a config of this kind. They may still be incomplete."""
+        try:
+            return bool(kind.read(_bare(tensors), settings))
+        except InputError:
+            return False
 
     @classmethod
     def find(cls, kind: type[C], repo: Repo, *patterns: str) -> "Part[C] | None":
@@ -134,6 +141,12 @@ class Part(Generic[C]):
         changes = read_lora(path, tables, strength, idle=None if takes_image else _IMAGE_LAYERS)
         return dataclasses.replace(self, lora=self.lora + changes)
 
+    @functools.cached_property
+    def lora_stamp(self) -> tuple[Any, ...]:
+        """Equal for two parts that have the same LoRA files, unchanged, at the same strengths."""
+        changed = {file: Path(file).stat().st_mtime_ns for file in {change.up.file for change in self.lora}}
+        return tuple((change.up.file, changed[change.up.file], change.scale) for change in self.lora)
+
     def baked(self) -> "Part[C]":
         """This part with its LoRAs added to its tensors as they are read, on the host."""
         if not self.lora:
@@ -145,14 +158,26 @@ class Part(Generic[C]):
         model = abstract_model(self.config, dtype)
         return loaded_bytes(model, self.table, self.tensors, keep_quantised=self.keep_quantised)
 
-    def load(self, mesh: Mesh | None, dtype: DTypeLike, label: str | None = None) -> Any:
+    def load(self, mesh: Mesh | None, dtype: DTypeLike, label: str | None = None, *, shard: bool = False) -> Any:
         """Stream the weights to the mesh's devices, merge the LoRAs there, and return the network."""
         model = abstract_model(self.config, dtype)
         return load_weights(
-            model, self.table, self.tensors, mesh, lora=self.lora, keep_quantised=self.keep_quantised, label=label
+            model,
+            self.table,
+            self.tensors,
+            mesh,
+            lora=self.lora,
+            keep_quantised=self.keep_quantised,
+            shard=shard,
+            label=label,
         )
 
 
 def under(prefix: str, tensors: Tensors) -> Tensors:
     """The tensors whose names start with `prefix`, without it."""
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def _bare(tensors: Tensors) -> Tensors:
+    prefix = next((prefix for prefix in _PREFIXES if all(name.startswith(prefix) for name in tensors)), None)
+    return _bare(under(prefix, tensors)) if prefix and tensors else tensors

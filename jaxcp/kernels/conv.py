@@ -48,6 +48,27 @@ def conv3d(
     return _in_pieces(conv, x, axis, count // size, size * steps[axis], (size - 1) * steps[axis] + spans[axis])
 
 
+def upsampled_conv(
+    x: Float[Array, "b t h w inputs"], weight: Float[Array, "outputs inputs 1 3 3"], padding: tuple[Pair, Pair]
+) -> Float[Array, "b t h2 w2 folded"]:
+    """A 3x3 conv of `x` with its rows and columns doubled, left folded as (row, column, channel).
+
+    Each of the four pixels that come from one sees only 2x2 inputs. So one 2x2 conv before enlarging does it, in
+    4/9 of the arithmetic, and the enlarged input never exists. `padding` is that of a 3x3 conv of `x` itself.
+    """
+
+    def merged(kernel: Array, axis: int, odd: int) -> Array:
+        a, b, c = jnp.split(kernel, 3, axis)
+        return jnp.concatenate([a + b, c] if odd else [a, b + c], axis)
+
+    corners = [(0, 0), (0, 1), (1, 0), (1, 1)]
+    kernels = [merged(merged(weight.astype(jnp.float32), 3, row), 4, column) for row, column in corners]
+    y = conv3d(x, jnp.concatenate(kernels).astype(weight.dtype), padding=padding)
+    rows, columns = y.shape[2] - 1, y.shape[3] - 1
+    parts = zip(corners, jnp.split(y, 4, -1), strict=True)
+    return jnp.concatenate([part[:, :, i : i + rows, j : j + columns] for (i, j), part in parts], -1)
+
+
 def _in_pieces(fn: Callable[[Array], Array], x: Array, axis: int, pieces: int, step: int, size: int) -> Array:
     piece = jax.checkpoint(lambda index: fn(jax.lax.dynamic_slice_in_dim(x, index * step, size, axis)))
     y = jnp.moveaxis(jax.lax.map(piece, jnp.arange(pieces)), 0, axis)

@@ -7,7 +7,6 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array
 
 from jaxcp.kernels.conv import Pair, Triple, extent
 from jaxcp.nn.linear import random_weight
@@ -22,11 +21,12 @@ class ConvCache:
 
     Make it from the `state` that the last chunk left, or from nothing at the start of a clip. Each layer reads its
     entry and writes the next chunk's, in the order of the pass. `state` is a pytree, to return from `jit` and donate.
-    `frames` is the most that the clip will have; only layers that remember every frame need it.
+    `frames` is the most that the clip will have; only layers that remember every frame need it. `last` says
+    that no chunk follows, so nothing has to be kept.
     """
 
-    def __init__(self, state: Sequence[Any] | None = None, frames: int | None = None) -> None:
-        self.first = state is None
+    def __init__(self, state: Sequence[Any] | None = None, frames: int | None = None, *, last: bool = False) -> None:
+        self.first, self.last = state is None, last
         self.frames = frames
         self.state: tuple[Any, ...] = ()
         self._previous = state
@@ -88,7 +88,7 @@ class CausalConv3d(nnx.Module):
             dilation=self.dilation,
             padding=self.padding,
             mode=self.mode,
-            keep=cache is not None,
+            keep=cache is not None and not cache.last,
         )
         if cache:
             cache.write(history)
@@ -116,34 +116,20 @@ class Conv2d(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(outputs, dtype))
 
     def __call__(self, x: Split, cache: ConvCache | None = None) -> Split:
-        return self._apply(x, self.weight[...], (self.padding, self.padding))
-
-    def _apply(self, x: Split, weight: Array, padding: tuple[Any, Any]) -> Split:
-        x, stride = x.like(x.array.astype(weight.dtype)), (1, self.stride, self.stride)
-        y, _ = causal_conv(
-            x, weight[:, :, None], None, stride=stride, dilation=(1, 1, 1), padding=padding, mode="zeros", keep=False
-        )
+        y = self._convolve(x, stride=(1, self.stride, self.stride))
         return y.like(y.array + self.bias[...])
+
+    def _convolve(self, x: Split, **options: Any) -> Split:
+        weight = self.weight[...][:, :, None]
+        return causal_conv(x.like(x.array.astype(weight.dtype)), weight, padding=(self.padding,) * 2, **options)[0]
 
 
 class UpsampleConv2d(Conv2d):
-    """Repeat each row and column, then apply a 3x3 conv.
-
-    Each of the four pixels that come from one sees only 2x2 inputs. So this runs four 2x2 convs before it enlarges:
-    4/9 of the arithmetic, and the enlarged input never exists.
-    """
+    """Repeat each row and column, then apply a 3x3 conv."""
 
     def __init__(self, inputs: int, outputs: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         super().__init__(inputs, outputs, dtype=dtype, rngs=rngs)
 
     def __call__(self, x: Split, cache: ConvCache | None = None) -> Split:
-        def merged(weight: Array, axis: int, odd: int) -> Array:
-            a, b, c = jnp.split(weight, 3, axis)
-            return jnp.concatenate([a + b, c] if odd else [a, b + c], axis)
-
-        weight, pixels = self.weight[...], []
-        for row in (0, 1):
-            for column in (0, 1):
-                kernel = merged(merged(weight.astype(jnp.float32), 2, row), 3, column).astype(weight.dtype)
-                pixels.append(self._apply(x, kernel, ((1 - row, row), (1 - column, column))))
-        return depth_to_space(pixels[0].like(jnp.concatenate([y.array for y in pixels], -1)), "h w c", h=2, w=2)
+        y = depth_to_space(self._convolve(x, upsample=True), "h w c", h=2, w=2)
+        return y.like(y.array + self.bias[...])

@@ -5,7 +5,7 @@ import functools
 import jax
 from jaxtyping import Array, Float
 
-from jaxcp.kernels.conv import Pair, Triple, conv3d, extent
+from jaxcp.kernels.conv import Pair, Triple, conv3d, extent, upsampled_conv
 from jaxcp.parallel.collectives import island, shard_broadcast
 from jaxcp.parallel.halo import PadMode, shard_halo
 from jaxcp.parallel.split import Split, spec_of, with_axis
@@ -13,21 +13,23 @@ from jaxcp.parallel.video import TIME, aligned
 
 
 # Under its own jit, the many equal convs of a net are traced once.
-@functools.partial(jax.jit, static_argnames=("stride", "dilation", "padding", "mode", "keep"))
+@functools.partial(jax.jit, static_argnames=("stride", "dilation", "padding", "mode", "keep", "upsample"))
 def causal_conv(
     x: Split,
     weight: Float[Array, "outputs inputs kt kh kw"],
-    history: Array | None,
+    history: Array | None = None,
     *,
-    stride: Triple,
-    dilation: Triple,
     padding: tuple[Pair, Pair],
-    mode: PadMode,
-    keep: bool,
+    stride: Triple = (1, 1, 1),
+    dilation: Triple = (1, 1, 1),
+    mode: PadMode = "zeros",
+    keep: bool = False,
+    upsample: bool = False,
 ) -> tuple[Split, Array | None]:
     """Convolve a chunk that follows the frames `history`, or that starts its clip.
 
-    With `keep`, also return the next chunk's history. That is split by height if `x` is, and is otherwise whole.
+    With `keep`, also return the next chunk's history. That is split by height if `x` is, halo included, and is
+    otherwise whole. `upsample` runs `upsampled_conv` in place of the plain one.
     """
     steps, spans = (1, *stride), (1, *map(extent, weight.shape[2:], dilation))
     pads = ((0, 0), (spans[TIME] - 1 if history is None else history.shape[TIME], 0), *padding)
@@ -49,17 +51,24 @@ def causal_conv(
         return shard_halo(a, over[axis], axis, before, after, mode=mode, length=length, history=history)
 
     def shard(a: Array, weight: Array, history: Array | None) -> tuple[Array, Array | None]:
-        owner, last = divmod(frames - 1, a.shape[TIME])
-        a = extend(a, TIME, history)
-        stop = pads[TIME][0] + last + 1
-        tail = a[:, stop - kept : stop] if keep else None
-        if tail is not None and over[TIME]:
-            tail = shard_broadcast(tail, x.over, owner)
+        a = jax.lax.optimization_barrier(a) if x.over else a  # or a norm before it stores float32 for the halo to read
         zeros = list(padding)  # what the conv itself can pad costs no copy
         for axis in (2, 3):
             if over[axis] or mode != "zeros":
                 a, zeros[axis - 2] = extend(a, axis), (0, 0)
-        return conv3d(a, weight, stride, dilation, (zeros[0], zeros[1])), tail
+        clip = extend(a, TIME, history)
+        if upsample:
+            return upsampled_conv(clip, weight, (zeros[0], zeros[1])), None
+        y = conv3d(clip, weight, stride, dilation, (zeros[0], zeros[1]))
+        if not keep:
+            return y, None
+        # The new history must replace the old one just now. Any earlier, XLA copies the old one; any later, it
+        # holds on to the inputs of all convs.
+        owner, last = divmod(frames - 1, a.shape[TIME])
+        source, stop = (a, last + 1) if kept <= last + 1 else (clip, pads[TIME][0] + last + 1)
+        y, source = jax.lax.optimization_barrier((y, source))
+        y, tail = jax.lax.optimization_barrier((y, source[:, stop - kept : stop]))
+        return y, shard_broadcast(tail, x.over, owner) if over[TIME] else tail
 
     spec = spec_of(x.array)
     y, tail = island(shard, (spec, with_axis(spec, TIME, ()) if keep else None), x.array, weight, history)

@@ -47,7 +47,7 @@ class AttentionBlock(ResBlock):
         q, k, v = map(x.like, jnp.split(self.to_qkv(self.norm(x).array), 3, -1))
         heads, room = x.shape[-1] // self.head_dim, -(-(cache.frames or 0) // self.stride)
         y, memory = time_attention(q.map(unit_length), k.map(unit_length), v, heads, cache.read(), room)
-        cache.write(memory)
+        cache.write(None if cache.last else memory)
         return add(x, y.map(self.to_out))
 
 

@@ -80,7 +80,7 @@ class VAE(nnx.Module):
         split = choose_split(split, *grid[:2])
         chunk = default_chunk(self.config, *grid[1:], split, len(video)) if chunk is None else chunk
         first, rest = chunk_lengths(chunk, grid[0], split)
-        step = functools.partial(encode_step, self, split=split, frames=video.shape[1] + rest * stride)
+        step = functools.partial(encode_step, self, split=split, frames=video.shape[1] + rest * stride, last=not rest)
         return _in_chunks(step, video, 1 + (first - 1) * stride, rest * stride)[:, : grid[0]]
 
     def decode(
@@ -91,24 +91,25 @@ class VAE(nnx.Module):
         frames, rows, columns = check_latents(self.config, latents.shape, "bthw")
         split = choose_split(split, frames, rows)
         chunk = default_chunk(self.config, rows, columns, split, len(latents)) if chunk is None else chunk
-        video = _in_chunks(
-            functools.partial(decode_step, self, split=split), latents, *chunk_lengths(chunk, frames, split)
-        )
+        first, rest = chunk_lengths(chunk, frames, split)
+        video = _in_chunks(functools.partial(decode_step, self, split=split, last=not rest), latents, first, rest)
         return video[:, : 1 + (frames - 1) * self.config.time_stride]
 
 
-@functools.partial(jax.jit, static_argnames=("split", "frames"))
-def encode_step(vae: VAE, state: State, video: Array, split: SplitBy, frames: int | None) -> tuple[State, Array]:
+@functools.partial(jax.jit, static_argnames=("split", "frames", "last"))
+def encode_step(
+    vae: VAE, state: State, video: Array, split: SplitBy, frames: int | None, last: bool
+) -> tuple[State, Array]:
     """Encode the next chunk of a clip of at most `frames` frames."""
-    cache = ConvCache(state, frames)
+    cache = ConvCache(state, frames, last=last)
     moments = vae.encode_chunk(split_video(video, split, (vae.config.time_stride, vae.config.space_stride)), cache)
     return cache.state, moments.gather().astype(jnp.float32)
 
 
-@functools.partial(jax.jit, static_argnames="split")
-def decode_step(vae: VAE, state: State, latents: Array, split: SplitBy) -> tuple[State, Array]:
+@functools.partial(jax.jit, static_argnames=("split", "last"))
+def decode_step(vae: VAE, state: State, latents: Array, split: SplitBy, last: bool) -> tuple[State, Array]:
     """Decode the next chunk of a clip."""
-    cache = ConvCache(state)
+    cache = ConvCache(state, last=last)
     video = vae.decode_chunk(split_video(latents, split), cache)
     return cache.state, video.gather().astype(jnp.float32)
 

@@ -37,7 +37,9 @@ def decode_chunks(
     split, first, rest = plan(vae, mesh, frames, rows, columns, split, chunk)
     chunks = _rechunk([latents], first, rest)
     stride = vae.config.time_stride
-    video = _run(functools.partial(decode_next, vae, split=split), chunks, rest, lambda n: n * stride, mesh)
+    video = _run(
+        functools.partial(decode_next, vae, split=split, last=not rest), chunks, rest, lambda n: n * stride, mesh
+    )
     return progress(video, "decoding", _count(frames, first, rest))
 
 
@@ -69,7 +71,7 @@ def encode_chunks(
 
     chunks = checked(_rechunk(itertools.chain([head], pieces), 1 + (first - 1) * stride, rest * stride))
     room = len(head) + rest * stride if vae.encoder_keeps_all_frames else None
-    step = functools.partial(encode_next, vae, split=split, frames=room)
+    step = functools.partial(encode_next, vae, split=split, frames=room, last=not rest)
     return progress(
         _run(step, chunks, rest * stride, lambda n: n // stride, mesh), "encoding", _count(total, first, rest)
     )
@@ -100,17 +102,19 @@ def plan(
         return split, *chunk_lengths(chunk, frames, split)
 
 
-@functools.partial(jax.jit, static_argnames="split", donate_argnames="state")
-def decode_next(vae: VAE, state: State, latents: Array, split: SplitBy) -> tuple[State, Array]:
+@functools.partial(jax.jit, static_argnames=("split", "last"), donate_argnames="state")
+def decode_next(vae: VAE, state: State, latents: Array, split: SplitBy, last: bool = False) -> tuple[State, Array]:
     """The program that `decode_chunks` runs."""
-    state, video = decode_step(vae, state, latents[None], split)
+    state, video = decode_step(vae, state, latents[None], split, last)
     return state, jnp.clip(video[0], -1, 1)
 
 
-@functools.partial(jax.jit, static_argnames=("split", "frames"), donate_argnames="state")
-def encode_next(vae: VAE, state: State, video: Array, split: SplitBy, frames: int | None) -> tuple[State, Array]:
+@functools.partial(jax.jit, static_argnames=("split", "frames", "last"), donate_argnames="state")
+def encode_next(
+    vae: VAE, state: State, video: Array, split: SplitBy, frames: int | None, last: bool = False
+) -> tuple[State, Array]:
     """The program that `encode_chunks` runs."""
-    state, moments = encode_step(vae, state, video[None], split, frames)
+    state, moments = encode_step(vae, state, video[None], split, frames, last)
     return state, moments[0, ..., : vae.config.channels]
 
 

@@ -1,6 +1,7 @@
 """A video `[b, t, h, w, c]`, split by time or by height, and the resampling that keeps it so."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Literal
 
 import einops
@@ -68,6 +69,11 @@ def first_frame(x: Split) -> Bool[Array, "1 t 1 1 1"]:
     """True at frame 0; broadcasts against `x.array`."""
     mask = (jnp.arange(x.array.shape[TIME]) == 0).reshape(1, -1, 1, 1, 1)
     return place(mask, TIME, x.over) if x.axis == TIME else mask
+
+
+def per_pixel(fn: Callable[[Float[Array, "n c"]], Float[Array, "n c"]], x: Split) -> Split:
+    """Apply `fn` to each device's pixels, as one list."""
+    return x.like(island(lambda a: fn(a.reshape(-1, a.shape[-1])).reshape(a.shape), spec_of(x.array), x.array))
 
 
 def depth_to_space(x: Split, order: str, *, first: bool = True, t: int = 1, h: int = 1, w: int = 1) -> Split:

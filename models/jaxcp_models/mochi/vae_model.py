@@ -11,7 +11,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxcp import InputError, Split
+from jaxcp import Split
 from jaxcp.nn import CausalConv3d, ConvCache, GroupNorm, Linear, rms_norm
 from jaxcp.parallel import depth_to_space, time_attention
 from jaxcp_models.vae import VAE
@@ -131,11 +131,7 @@ class MochiVAE(VAE):
         self.decoder = Decoder(config.decoder, config, kit) if config.decoder else None
 
     def encode_chunk(self, x: Split, cache: ConvCache) -> Split:
-        if self.encoder is None:
-            raise InputError("this Mochi VAE has no encoder; put encoder.safetensors beside decoder.safetensors")
-        return self.encoder(x, cache)
+        return self.half("encoder")(x, cache)
 
     def decode_chunk(self, z: Split, cache: ConvCache) -> Split:
-        if self.decoder is None:
-            raise InputError("this Mochi VAE has no decoder; put decoder.safetensors beside encoder.safetensors")
-        return self.decoder(z, cache)
+        return self.half("decoder")(z, cache)

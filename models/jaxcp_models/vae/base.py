@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +64,12 @@ class VAE(nnx.Module):
     def decode_chunk(self, z: Split, cache: ConvCache) -> Split:
         """Latents to pixels."""
         raise NotImplementedError
+
+    def half(self, name: Literal["encoder", "decoder"]) -> Any:
+        """The encoder or the decoder. Refuses if the checkpoint held only the other."""
+        if (half := getattr(self, name)) is None:
+            raise InputError(f"this VAE has no {name}; put {name}.safetensors beside the other half")
+        return half
 
     def encode(
         self, video: Float[ArrayLike, "b T H W 3"], split: SplitBy | None = None, chunk: int | None = None

@@ -32,6 +32,7 @@ def decode_chunks(
     vae: VAE, latents: Float[ArrayLike, "t h w c"], mesh: Mesh, split: SplitBy | None = None, chunk: int | None = None
 ) -> Iterator[Float[np.ndarray, "n H W 3"]]:
     """Decode, and yield the frames as they finish, clamped to [-1, 1]. By default `chunk` follows from free memory."""
+    vae.half("decoder")
     latents = np.asarray(latents, np.float32)
     frames, rows, columns = check_latents(vae.config, latents.shape)
     split, first, rest = plan(vae, mesh, frames, rows, columns, split, chunk)
@@ -49,28 +50,37 @@ def encode_chunks(
     mesh: Mesh,
     split: SplitBy | None = None,
     chunk: int | None = None,
+    length: int | None = None,
 ) -> Iterator[Float[np.ndarray, "n h w c"]]:
-    """Encode a clip, given whole or in pieces of any length, and yield the posterior's mean as it finishes."""
+    """Encode a clip, given whole or in pieces of any size, and yield the posterior's mean as it finishes.
+
+    `length` is how many frames the pieces hold, if that is known. Without it, Mochi's encoder gathers them first.
+    """
+    vae.half("encoder")
     config, stride = vae.config, vae.config.time_stride
     whole = isinstance(frames, np.ndarray | jax.Array)
     pieces = (np.asarray(piece, np.float32) for piece in ([frames] if whole else frames))  # type: ignore[union-attr]
     if (head := next(pieces, None)) is None:
         raise InputError("there are no frames to encode; give at least one")
-    if vae.encoder_keeps_all_frames and not whole:  # its keys will dwarf the pixels
+    if vae.encoder_keeps_all_frames and not whole and length is None:  # its keys will dwarf the pixels
         head, whole = np.concatenate([head, *pieces]), True
-    count, rows, columns = latent_grid(config, head.shape if whole or head.ndim != 4 else (1, *head.shape[1:]))
-    total = count if whole else None
+    length = len(head) if whole else length
+    count, rows, columns = latent_grid(
+        config, head.shape if whole or head.ndim != 4 else (length or 1, *head.shape[1:])
+    )
+    total = count if length else None
     split, first, rest = plan(vae, mesh, total, rows, columns, split, chunk)
 
     def checked(chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         seen = 0
         for video in chunks:
-            seen += len(video)
+            if (seen := seen + len(video)) > (length or seen):
+                raise InputError(f"the clip has more than the {length} frames announced; correct `length`")
             latent_grid(config, (seen, *video.shape[1:]))
             yield video
 
     chunks = checked(_rechunk(itertools.chain([head], pieces), 1 + (first - 1) * stride, rest * stride))
-    room = len(head) + rest * stride if vae.encoder_keeps_all_frames else None
+    room = length + rest * stride if length and vae.encoder_keeps_all_frames else None
     step = functools.partial(encode_next, vae, split=split, frames=room, last=not rest)
     return progress(
         _run(step, chunks, rest * stride, lambda n: n // stride, mesh), "encoding", _count(total, first, rest)

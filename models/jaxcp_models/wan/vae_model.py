@@ -7,23 +7,13 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxcp import Split
-from jaxcp.nn import CausalConv3d, Conv2d, ConvCache, UpsampleConv2d, rms_norm
+from jaxcp.nn import CausalConv3d, ChannelNorm, Conv2d, ConvCache, UpsampleConv2d
 from jaxcp.parallel import depth_to_space, first_frame, space_to_depth
 from jaxcp_models.vae import VAE
 from jaxcp_models.vae.layers import Decoder, Encoder, Kit, Stage, add
 
 if TYPE_CHECKING:
     from jaxcp_models.wan.vae import WanVAEConfig
-
-
-class ChannelNorm(nnx.Module):
-    """An RMS norm of each pixel."""
-
-    def __init__(self, channels: int) -> None:
-        self.gamma = nnx.Param(jnp.ones(channels, jnp.float32))
-
-    def __call__(self, x: Split) -> Split:
-        return x.like(rms_norm(x.array, 1e-24) * self.gamma[...])
 
 
 class Down(nnx.Module):

@@ -1,15 +1,29 @@
-"""Group norm of a split video."""
+"""Norms of a split video `[b, t, h, w, c]`. They compute in float32 and return float32."""
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
+from jaxcp.nn.norms import rms_norm
 from jaxcp.parallel.split import Split
+from jaxcp.parallel.video import per_pixel
+
+
+class ChannelNorm(nnx.Module):
+    """Scales each pixel to a root mean square of 1, and then by `gamma`."""
+
+    def __init__(self, channels: int, eps: float = 1e-24) -> None:
+        self.gamma = nnx.Param(jnp.ones(channels, jnp.float32))
+        self.eps = eps
+
+    def __call__(self, x: Split) -> Split:
+        # On a flat list of pixels, XLA finds the same GPU kernel in a fraction of the compile time.
+        return x.like(per_pixel(lambda pixels: rms_norm(pixels, self.eps), x).array * self.gamma[...])
 
 
 class GroupNorm(nnx.Module):
-    """Normalises each frame of `[b, t, h, w, c]` by itself, over all its real rows wherever they lie, in float32."""
+    """Normalises each frame by itself, over all its real rows wherever they lie."""
 
     def __init__(self, channels: int, groups: int = 32, eps: float = 1e-6) -> None:
         if channels % groups:

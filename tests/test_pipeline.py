@@ -49,7 +49,7 @@ def compiles():
 def loads(monkeypatch):
     """The kinds of the networks that are loaded whole."""
     kinds, real = [], Part.load
-    monkeypatch.setattr(Part, "load", lambda part, *args: kinds.append(part.config.kind) or real(part, *args))
+    monkeypatch.setattr(Part, "load", lambda part, *a, **k: kinds.append(part.config.kind) or real(part, *a, **k))
     return kinds
 
 

@@ -3,8 +3,8 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ from jaxcp.messages import InputError, progress
 from jaxcp.nn import Linear
 from jaxcp.nn.quantised import FORMATS, QuantisedWeight
 from jaxcp.parallel import shard_weights
+from jaxcp.parallel.mesh import STAGE
+from jaxcp.parallel.stage_weights import join_stages, layers_per_stage, per_stage
 
 Model = TypeVar("Model", bound=nnx.Module)
 Placement = NamedSharding | None
@@ -42,6 +44,7 @@ def load_weights(
     lora: Lora = (),
     keep_quantised: bool = False,
     shard: bool = False,
+    staged: bool = False,
     label: str | None = None,
 ) -> Model:
     """Check `tensors` against an abstract `model`, then return the model with their values on every device.
@@ -49,15 +52,16 @@ def load_weights(
     `lora` is merged there, and leaves the model's structure as it was. With `keep_quantised`, dense layers keep fp8 and
     GGUF weights as the file has them, and `lora` becomes a low-rank branch of each. With `shard`, each other weight
     is spread over the mesh as soon as it is whole. `label` names a progress bar.
+    With `staged`, the devices of each `stage` get only their own run of every stack's layers.
     """
     table.check(tensors)
-    sharding = None if mesh is None else NamedSharding(mesh, PartitionSpec())
     keys, changes = _by_param(table.keys, lambda key: key), _by_param(lora, lambda change: change.key)
     model = jax.tree.map(lambda leaf: leaf, model)  # a copy, so that the abstract model can be loaded again
     packed = _packed_layers(model, keys, tensors)
     params = list(nnx.to_flat_state(nnx.state(model, nnx.Param)))
     for path, param in progress(params, label) if label else params:
-        like = param.get_value()
+        like, dealt = param.get_value(), staged and keys[path][0].layer is not None
+        sharding = None if mesh is None else NamedSharding(mesh, PartitionSpec(*[STAGE] * dealt))
         if path not in packed:
             value = _load_dense(like, keys[path], tensors, sharding)
         else:  # the device expands a weight far faster than NumPy does
@@ -76,16 +80,19 @@ def load_weights(
     return model
 
 
-def loaded_bytes(model: nnx.Module, table: KeyTable, tensors: Tensors, *, keep_quantised: bool = False) -> int:
+def loaded_bytes(
+    model: nnx.Module, table: KeyTable, tensors: Tensors, *, keep_quantised: bool = False, stages: int = 1
+) -> int:
     """What `load_weights` would put on each device, low-rank branches aside. Reads no values."""
     keys = _by_param(table.keys, lambda key: key)
     packed, total = _packed_layers(model, keys, tensors) if keep_quantised else {}, 0
     for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param)):
         like = param.get_value()
+        shape = like.shape if keys[path][0].layer is None else (layers_per_stage(len(like), stages), *like.shape[1:])
         if path in packed:
-            total += math.prod(like.shape[:-1]) * (_row_bytes(keys[path], tensors) + 5)  # its format and its scale
+            total += math.prod(shape[:-1]) * (_row_bytes(keys[path], tensors) + 5)  # its format and its scale
         else:
-            total += like.size * like.dtype.itemsize
+            total += math.prod(shape) * like.dtype.itemsize
     return total
 
 
@@ -123,17 +130,24 @@ def _upload(
 
     if keys[0].layer is None:
         return jax.device_put(assemble(shape, keys), sharding)
-    layers = (assemble(shape[1:], [key for key in keys if key.layer == layer]) for layer in range(shape[0]))
-    return _stack(shape, dtype, layers, sharding)
+    return _stack(shape, dtype, lambda layer: assemble(shape[1:], [k for k in keys if k.layer == layer]), sharding)
 
 
-def _stack(shape: tuple[int, ...], dtype: Any, layers: Iterator[np.ndarray], sharding: Placement) -> Array:
-    if math.prod(shape) * np.dtype(dtype).itemsize <= _HOST_BYTES:
-        return jax.device_put(np.stack(list(layers)), sharding)
-    stack = jnp.zeros(shape, dtype, device=sharding)
-    for index, layer in enumerate(layers):
-        stack = _set_layer(stack, jax.device_put(layer, sharding), index).block_until_ready()
-    return stack
+def _is_staged(sharding: Placement) -> TypeGuard[NamedSharding]:
+    return sharding is not None and sharding.spec == PartitionSpec(STAGE)
+
+
+def _stack(shape: tuple[int, ...], dtype: Any, read: Callable[[int], np.ndarray], sharding: Placement) -> Array:
+    def run(indices: range, sharding: Placement) -> Array:
+        layers = (read(index) if index < shape[0] else np.zeros(shape[1:], dtype) for index in indices)
+        if len(indices) * math.prod(shape[1:]) * np.dtype(dtype).itemsize <= _HOST_BYTES:
+            return jax.device_put(np.stack(list(layers)), sharding)
+        stack = jnp.zeros((len(indices), *shape[1:]), dtype, device=sharding)
+        for index, layer in enumerate(layers):
+            stack = _set_layer(stack, jax.device_put(layer, sharding), index).block_until_ready()
+        return stack
+
+    return join_stages(shape, run, sharding.mesh) if _is_staged(sharding) else run(range(shape[0]), sharding)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -190,7 +204,7 @@ def _load_packed(like: Any, keys: Sequence[Key], tensors: Tensors, sharding: Pla
         like.shape[-1],
         like.dtype,
     )
-    finite = np.asarray(_finite_rows(weight))
+    finite = np.asarray(jax.device_put(_finite_rows(weight), sharding and sharding.update(spec=PartitionSpec())))
     for key in keys:
         if not (finite if key.layer is None else finite[key.layer])[... if key.rows is None else key.rows].all():
             raise not_finite(tensors[key.name], key.name, like.dtype)
@@ -199,12 +213,14 @@ def _load_packed(like: Any, keys: Sequence[Key], tensors: Tensors, sharding: Pla
 
 @jax.jit
 def _finite_rows(weight: QuantisedWeight) -> Array:
-    return jax.lax.map(_finite_rows, weight) if len(weight.shape) > 2 else jnp.isfinite(weight[...]).all(-1)
+    if len(weight.shape) > 2:
+        return per_stage(functools.partial(jax.lax.map, _finite_rows), weight)
+    return jnp.isfinite(weight[...]).all(-1)
 
 
 @jax.jit
 def _expand(weight: QuantisedWeight) -> Array:
-    return weight[...]
+    return per_stage(lambda weight: weight[...], weight)
 
 
 def _padded(shape: tuple[int, ...], changes: Lora, rank: int) -> Delta:
@@ -229,8 +245,7 @@ def _branch(like: Any, keys: Sequence[Key], changes: Lora, sharding: Placement) 
     def upload(which: int, shape: tuple[int, int]) -> Array:
         if keys[0].layer is None:
             return jax.device_put(factor(which, None), sharding)
-        layers = (factor(which, layer) for layer in range(like.shape[0]))
-        return _stack((like.shape[0], *shape), like.dtype, layers, sharding)
+        return _stack((like.shape[0], *shape), like.dtype, functools.partial(factor, which), sharding)
 
     return upload(0, (outputs, rank)), upload(1, (rank, inputs))
 
@@ -238,7 +253,10 @@ def _branch(like: Any, keys: Sequence[Key], changes: Lora, sharding: Placement) 
 def _merged(value: Array, changes: Sequence[Change], sharding: Placement) -> Array:
     for (_, layer), found in by_place(changes).items():
         added = _padded(value.shape if layer is None else value.shape[1:], found, _rank(found))
-        value, finite = _add(value, layer, jax.device_put(added, sharding))
+        if _is_staged(sharding):
+            value, finite = _add_on_stage(value, jax.device_put(np.arange(len(value)) == layer, sharding), added)
+        else:
+            value, finite = _add(value, layer, jax.device_put(added, sharding))
         if not finite:
             raise InputError(f"{found[0].up.file} makes {found[0].key.name} overflow; lower the LoRA's strength")
     return value
@@ -251,3 +269,13 @@ def _add(value: Array, layer: int | None, added: Delta) -> tuple[Array, Array]:
     merged = (base.astype(jnp.float32) + change.reshape(base.shape)).astype(value.dtype)
     value = merged if layer is None else jax.lax.dynamic_update_index_in_dim(value, merged, layer, 0)
     return value, jnp.isfinite(merged).all()
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _add_on_stage(value: Array, is_layer: Array, added: Delta) -> tuple[Array, Array]:
+    def add(value: Array, is_layer: Array, added: Delta) -> tuple[Array, Array]:  # the other stages add zeros
+        value, finite = _add(value, is_layer.argmax(), jax.tree.map(lambda x: x * is_layer.any(), added))
+        return value, finite[None]
+
+    value, finite = per_stage(add, value, is_layer, added)
+    return value, finite.all()

@@ -4,6 +4,8 @@ from jaxcp.parallel.collectives import all_to_all, broadcast, shard_all_to_all, 
 from jaxcp.parallel.halo import shard_gather, shard_halo, shard_scatter
 from jaxcp.parallel.mesh import auto_mesh, describe_mesh, make_mesh
 from jaxcp.parallel.split import Split, split
+from jaxcp.parallel.stage_weights import per_stage
+from jaxcp.parallel.stages import KVCache, PatchPipeline, Stage
 from jaxcp.parallel.video import (
     SplitBy,
     choose_split,
@@ -17,8 +19,11 @@ from jaxcp.parallel.video_attention import frame_attention, time_attention
 from jaxcp.parallel.weights import shard_weights
 
 __all__ = [
+    "KVCache",
+    "PatchPipeline",
     "Split",
     "SplitBy",
+    "Stage",
     "all_to_all",
     "auto_mesh",
     "broadcast",
@@ -29,6 +34,7 @@ __all__ = [
     "first_frame",
     "frame_attention",
     "make_mesh",
+    "per_stage",
     "shard_all_to_all",
     "shard_broadcast",
     "shard_gather",

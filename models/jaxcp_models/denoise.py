@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 import jaxcp
 from jaxcp import InputError, Split, sampling
+from jaxcp_models import pipefusion
 from jaxcp_models.patches import patchify, unpatchify
 from jaxcp_models.presets import Preset
 from jaxcp_models.request import Request
@@ -66,6 +67,12 @@ class Denoiser:
         timesteps = np.where(noised, level, self.window.schedule.timesteps[rows]).astype(np.float32)
         if self.preset.overlap is None and not given.any():
             timesteps = timesteps[:, :1]
+        if pipefusion.is_staged(jax.sharding.get_abstract_mesh()):
+            noise = functools.partial(self._add_noise, frames=noised, share=level / 1000) if noised.any() else None
+            states = pipefusion.denoise(self, dit, solver, state, rows, timesteps, scale, noise)
+            for state in jaxcp.progress(states, "denoise", len(rows)):
+                self.on_step(state.sample)
+            return jax.block_until_ready(state)
         fps, context = np.float32(request.fps), _context(dit, conditions.text, conditions.image)
         skips = self._skips(dit, timesteps, context, lambda: state.sample)
         channels = jax.device_put(conditions.channels, jax.P())

@@ -27,7 +27,7 @@ def load(
     defaults to the fastest that the devices have. `preset` names the model where its files cannot.
     """
     if mesh is not None:
-        check_mesh(mesh, devices)
+        check_mesh(mesh, devices, stages=True)
     flat = jaxcp.make_mesh(devices=devices if mesh is None else mesh.devices)
     with jax.set_mesh(flat):
         dtype = jaxcp.resolve_dtype(dtype)
@@ -49,11 +49,11 @@ def keep_compiled_programs() -> None:
         compilation_cache.reset_cache()  # JAX looks for the folder only once
 
 
-def check_mesh(mesh: Mesh, devices: int | None) -> None:
+def check_mesh(mesh: Mesh, devices: int | None, stages: bool = False) -> None:
     """Refuse a mesh that no model runs on."""
     if devices not in (None, mesh.size):
         raise jaxcp.InputError(f"the mesh has {mesh.size} devices, not {devices}; give one or the other")
     if set(mesh.axis_types) != {AxisType.Explicit} or not set(mesh.axis_names) <= {"data", "stage", "ring", "ulysses"}:
         raise jaxcp.InputError("the mesh needs Explicit axes named data, ring or ulysses; make it with jaxcp.make_mesh")
-    if mesh.shape.get("stage", 1) > 1:
-        raise jaxcp.InputError("pipelines do not run over the stage axis; put those devices on ulysses or ring")
+    if mesh.shape.get("stage", 1) > 1 and not stages:
+        raise jaxcp.InputError("only generating runs over the stage axis; put those devices on ulysses or ring")

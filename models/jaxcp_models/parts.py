@@ -153,12 +153,20 @@ class Part(Generic[C]):
             return self
         return dataclasses.replace(self, tensors=bake(self.tensors, self.table, self.lora), lora=())
 
-    def nbytes(self, dtype: DTypeLike) -> int:
+    def nbytes(self, dtype: DTypeLike, stages: int = 1) -> int:
         """The memory that `load` takes on each device."""
         model = abstract_model(self.config, dtype)
-        return loaded_bytes(model, self.table, self.tensors, keep_quantised=self.keep_quantised)
+        return loaded_bytes(model, self.table, self.tensors, keep_quantised=self.keep_quantised, stages=stages)
 
-    def load(self, mesh: Mesh | None, dtype: DTypeLike, label: str | None = None, *, shard: bool = False) -> Any:
+    def load(
+        self,
+        mesh: Mesh | None,
+        dtype: DTypeLike,
+        label: str | None = None,
+        *,
+        shard: bool = False,
+        staged: bool = False,
+    ) -> Any:
         """Stream the weights to the mesh's devices, merge the LoRAs there, and return the network."""
         model = abstract_model(self.config, dtype)
         return load_weights(
@@ -169,6 +177,7 @@ class Part(Generic[C]):
             lora=self.lora,
             keep_quantised=self.keep_quantised,
             shard=shard,
+            staged=staged,
             label=label,
         )
 

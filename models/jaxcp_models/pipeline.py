@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 import jaxcp
-from jaxcp_models import images, media
+from jaxcp_models import images, media, pipefusion
 from jaxcp_models.checkpoints import Checkpoint
 from jaxcp_models.denoise import Conditions, Denoiser, Latents
 from jaxcp_models.encoders.clip import encode_image
@@ -57,6 +57,12 @@ class Pipeline:
         request = asked.resolve(self.preset)
         windows = plan_windows(request, self.preset)
         mesh = self._choose_mesh(request.branches)
+        pipefusion.check(request, self.preset, mesh)
+        if pipefusion.is_staged(mesh):
+            weights = self._parts["dit"].nbytes(self.dtype, mesh.shape["stage"])
+            pipefusion.check_memory(
+                request, self.preset, windows, mesh, self.dtype, self._residency.room(mesh) - weights
+            )
         asked.explain(self.preset)
         size, layout = f"{request.frames}x{request.height}x{request.width}", jaxcp.describe_mesh(mesh)
         jaxcp.note(
@@ -157,11 +163,13 @@ class Pipeline:
 
     def _denoising_bytes(self, latents: Latents, request: Request, mesh: Mesh) -> int:
         dit = self.preset.dit
+        if pipefusion.is_staged(mesh):
+            return sum(pipefusion.working_bytes(request, dit, latents.shape, mesh, self.dtype))
         tokens = request.branches * math.prod(latents.shape[:3]) // math.prod(dit.patch) // mesh.size
         context = request.branches * dit.layers * 2 * dit.text_length * dit.dim
         return 2 * (tokens * (dit.ffn_dim + 6 * dit.dim) + context) * self.dtype.itemsize
 
     def _get(self, name: str, mesh: Mesh, working: int) -> Any:
-        part = self._parts[name]
-        load = functools.partial(part.load, mesh, self.dtype, f"load {name}")
-        return self._residency.get(name, mesh, None, load, part.nbytes(self.dtype), working)
+        part, stages = self._parts[name], mesh.shape.get("stage", 1)
+        load = functools.partial(part.load, mesh, self.dtype, f"load {name}", staged=stages > 1)
+        return self._residency.get(name, mesh, None, load, part.nbytes(self.dtype, stages), working)

@@ -15,7 +15,7 @@ from jaxcp_models import images, media
 from jaxcp_models.presets import Preset
 
 _FORCING = ("end_image", "video", "window", "overlap", "ar_step", "block", "causal", "history_noise")
-_WHOLE = dict.fromkeys(("frames", "height", "width", "steps", "window", "overlap", "block"), 1) | {
+_WHOLE = dict.fromkeys(("frames", "height", "width", "steps", "window", "overlap", "block", "warmup", "patches"), 1) | {
     "seed": 0,
     "ar_step": 0,
 }
@@ -53,6 +53,8 @@ class Request:
     block: int = 1
     causal: bool = False
     history_noise: float | None = None
+    warmup: int | None = None
+    patches: int | None = None
 
     @property
     def prompts(self) -> list[str]:

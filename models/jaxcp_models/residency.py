@@ -23,6 +23,11 @@ class Residency:
             if jaxcp.free_memory(mesh) < needed:
                 del self._held[name]
 
+    def room(self, mesh: Mesh) -> int:
+        """The bytes that each device would have with no network loaded."""
+        held = jax.tree.leaves([network for _, network in self._held.values()])
+        return jaxcp.free_memory(mesh) + sum(leaf.addressable_data(0).nbytes for leaf in held)
+
     def get(self, name: str, mesh: Mesh, variant: Any, load: Callable[[], Any], weights: int, working: int) -> Any:
         """The network `name`, with room to work beside it. It is loaded again if the mesh or `variant` has changed."""
         if name in self._held and self._held[name][0] != (mesh, variant):

@@ -43,6 +43,8 @@ def generate(
     ar_step: Annotated[int, option("Long video: steps by which each block trails the last.")] = 0,
     block: Annotated[int, option("Long video: latent frames in a block.")] = 1,
     causal: Annotated[bool, option("Long video: a block sees no later one.", None, "--causal")] = False,
+    warmup: Annotated[int | None, option("PipeFusion: exact steps at the start. Default: a tenth.")] = None,
+    patches: Annotated[int | None, option("PipeFusion: patches of tokens. Default: one for each stage.")] = None,
     dtype: options.Dtype = None,
     devices: options.Devices = None,
     layout: options.Layout = None,

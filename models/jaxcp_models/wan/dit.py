@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 import jaxcp
 from jaxcp import Split, nn
+from jaxcp.parallel import KVCache
 from jaxcp_models.dit import MLP, DiT, Tokens, embed_patches, like_tokens, sinusoid, split_heads
 from jaxcp_models.patches import Grid
 
@@ -55,10 +56,12 @@ class SelfAttention(nnx.Module):
         self.o = nn.Linear(config.dim, config.dim, dtype=dtype, rngs=rngs)
         self.heads = config.heads
 
-    def __call__(self, x: Split, cond: Conditioning) -> Tokens:
+    def __call__(self, x: Split, cond: Conditioning, cache: KVCache | None = None) -> Tokens:
         q, k, v = jnp.split(self.qkv(x.array), 3, -1)
         q, k, v = (split_heads(y, self.heads) for y in (self.norm_q(q), self.norm_k(k), v))
         q, k = (nn.apply_rope(y, cond.rope).astype(v.dtype) for y in (q, k))
+        if cache:  # `x` is one patch of the tokens
+            return self.o(cache.attend(q, k, v).reshape(x.array.shape))
         out = jaxcp.attention(*map(x.like, (q, k, v)), spans=cond.spans, key_lengths=cond.lengths, window=cond.window)
         return self.o(out.array.reshape(x.array.shape))
 
@@ -108,10 +111,10 @@ class Block(nnx.Module):
         self.ffn = MLP((config.dim, config.ffn_dim, config.dim), jax.nn.gelu, dtype, rngs)
         self.eps = config.eps
 
-    def __call__(self, tokens: Split, cond: Conditioning, context: Context) -> Split:
+    def __call__(self, tokens: Split, cond: Conditioning, context: Context, cache: KVCache | None = None) -> Split:
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = cond.per_token(cond.modulation + self.modulation[...])
         x, stream = tokens.array, tokens.array.dtype
-        attended = self.self_attn(tokens.like(nn.layer_norm(x, self.eps) * (1 + scale) + shift), cond)
+        attended = self.self_attn(tokens.like(nn.layer_norm(x, self.eps) * (1 + scale) + shift), cond, cache)
         x = (x + gate * attended).astype(stream)
         x = x + self.cross_attn(tokens.like(self.norm3(x)), context)
         x = x + ffn_gate * self.ffn(nn.layer_norm(x, self.eps) * (1 + ffn_scale) + ffn_shift)

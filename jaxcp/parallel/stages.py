@@ -1,0 +1,167 @@
+"""A pipeline over `stage`: patches of tokens flow through a stack of layers, of which each stage holds a run.
+
+Time goes in ticks. In each, every stage takes one patch through its own layers and hands it on. A patch attends to all
+tokens, through the keys and values that each layer saw last: this step's for patches before it, else the last step's.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxcp.kernels.blockwise import Heads
+from jaxcp.parallel.attention import shard_attention
+from jaxcp.parallel.collectives import shard_all_to_all, shard_broadcast
+from jaxcp.parallel.mesh import DATA, RING, STAGE, ULYSSES, axis_size, live_axes
+from jaxcp.parallel.split import Split, spec_of
+from jaxcp.parallel.stage_weights import layers_per_stage
+
+IDLE = -1  # as a stage's step, patch or first token
+Kept = tuple[Float[Array, "layers b n h e"], ...]  # keys and values, or nothing if no step needs them
+
+
+@dataclasses.dataclass
+class KVCache:
+    """One layer's view of a stage's keys and values, for one patch.
+
+    They are kept split by heads, as Ulysses attends, so that only the patch's own ever cross devices.
+    """
+
+    kept: Kept
+    layer: Array
+    start: Array  # the patch's first token
+    tokens: int
+    ulysses: tuple[str, ...]
+
+    def attend(self, q: Heads, k: Heads, v: Heads) -> Heads:
+        """Put the patch's keys and values in the place of its old ones, and attend to those of all tokens."""
+        heads, corner = q.shape[2], (self.layer, 0, self.start, 0, 0)
+        if self.ulysses:
+            q, k, v = shard_all_to_all(jnp.stack([q, k, v]), self.ulysses, 3, 2)
+        if self.kept:
+            pairs = zip(self.kept, (k, v), strict=True)
+            self.kept = tuple(lax.dynamic_update_slice(old, new[None], corner) for old, new in pairs)
+            k, v = (x[self.layer] for x in self.kept)
+        out = shard_attention(q, k[:, : self.tokens], v[:, : self.tokens])
+        return shard_all_to_all(out, self.ulysses, 1, 2)[:, :, :heads] if self.ulysses else out
+
+
+@dataclasses.dataclass
+class Stage:
+    """What one device knows during a tick. Its arrays are its own shards, and look to a model like one device's."""
+
+    pipeline: "PatchPipeline"
+    start: Array
+    held: Float[Array, "b n d"]  # what the stage before sent; after `run`, what this one sends
+    kept: Kept
+    ulysses: tuple[str, ...]
+
+    @property
+    def index(self) -> Array:
+        """Which stage this is."""
+        return lax.axis_index(STAGE)
+
+    @property
+    def tokens(self) -> Int[Array, " n"]:
+        """The positions that this device works on. The last token stands in for padding."""
+        size, rank = self.held.shape[1], lax.axis_index(self.ulysses) if self.ulysses else 0
+        return (self.start + rank * size + jnp.arange(size)).clip(0, self.pipeline.tokens - 1)
+
+    def run(self, step: Callable[[Any, Array, KVCache], Array], layers: Any, x: Array) -> Array:
+        """Apply `step(layer, x, cache)` for each own layer of the stacks `layers`. Only stage 0 starts from `x`."""
+        each = len(jax.tree.leaves(layers)[0])
+        if each != layers_per_stage(self.pipeline.layers, lax.axis_size(STAGE)):
+            raise ValueError("the layers are not dealt out to the stages; load them with staged=True")
+        count = jnp.where(self.start == IDLE, 0, (self.pipeline.layers - self.index * each).clip(0, each))
+
+        def body(layer: Array, carry: tuple[Array, Kept]) -> tuple[Array, Kept]:
+            cache = KVCache(carry[1], layer, self.start, self.pipeline.tokens, self.ulysses)
+            return step(jax.tree.map(lambda stack: stack[layer], layers), carry[0], cache), cache.kept
+
+        self.held, self.kept = lax.fori_loop(0, count, body, (jnp.where(self.index == 0, x, self.held), self.kept))
+        return self.held
+
+
+@dataclasses.dataclass(frozen=True)
+class PatchPipeline:
+    """The sizes of a pipeline on the current mesh. The batch is split over `data`, and each patch over `ulysses`."""
+
+    layers: int
+    batch: int
+    tokens: int
+    patches: int
+    heads: int
+    head_dim: int
+
+    def size(self, whole: bool) -> int:
+        """The tokens in a patch, padded. An exact step sends them all as one, `whole`."""
+        devices = axis_size(ULYSSES)
+        return -(-self.tokens // (self.patches * devices)) * devices * (self.patches if whole else 1)
+
+    def cache_bytes(self, dtype: DTypeLike) -> int:
+        """What `new_cache` takes on each device."""
+        return 2 * math.prod(self._cache_shape()) * np.dtype(dtype).itemsize // axis_size((STAGE, DATA, ULYSSES))
+
+    def new_cache(self, dtype: DTypeLike) -> Kept:
+        """Room for every layer's keys and values. A whole step must fill it before patches read it."""
+        spec = _spec(STAGE, DATA, (), ULYSSES)
+        return tuple(jnp.zeros(self._cache_shape(), dtype, out_sharding=spec) for _ in "kv")
+
+    def new_links(self, width: int, dtype: DTypeLike, whole: bool) -> Float[Array, "stages b n d"]:
+        """Room for the patch that waits in front of each stage."""
+        shape = axis_size(STAGE), _round_up(self.batch, DATA), self.size(whole), width
+        return jnp.zeros(shape, dtype, out_sharding=_spec(STAGE, DATA, ULYSSES))
+
+    def schedule(self, steps: int, whole: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each tick, every stage's step and first token, or -1.
+
+        A patch enters again as soon as it has left, so with no fewer patches than stages, none idles between steps.
+        """
+        stages, patches = axis_size(STAGE), 1 if whole else self.patches
+        period = max(stages, patches)
+        for tick in range((steps - 1) * period + patches + stages - 1 if steps else 0):
+            step, patch = np.divmod(tick - np.arange(stages, dtype=np.int32), period)
+            busy = (step >= 0) & (step < steps) & (patch < patches)
+            yield np.where(busy, step, IDLE), np.where(busy, patch * self.size(whole), IDLE)
+
+    def tick(
+        self, work: Callable[..., Array], starts: Int[Array, " stages"], links: Array, kept: Kept, *args: Any
+    ) -> tuple[Float[Array, "b n o"], Array, Kept]:
+        """Run `work(stage, *args)`, which calls `stage.run` once, on every device's shards of `args`.
+
+        Returns what it gave on the last stage, with the patch's tokens whole, then the next tick's `links` and `kept`.
+        """
+        stages, ulysses = axis_size(STAGE), live_axes(ULYSSES)
+        if stages < 2 or live_axes(RING):
+            raise ValueError("a pipeline needs a mesh with two stages or more, and no ring")
+
+        def shard(starts: Array, links: Array, kept: Kept, *args: Any) -> tuple[Array, Array, Kept]:
+            stage = Stage(self, starts[lax.axis_index(STAGE)], links[0], kept, ulysses)
+            result = shard_broadcast(work(stage, *args), STAGE, stages - 1)
+            links = lax.ppermute(stage.held[None], STAGE, [(i, i + 1) for i in range(stages - 1)])
+            return result, links, stage.kept
+
+        inputs = starts, links, kept, *args
+        specs = jax.tree.map(spec_of, inputs)
+        out_specs = _spec(DATA, ULYSSES), *specs[1:3]
+        result, links, kept = jax.shard_map(shard, in_specs=specs, out_specs=out_specs, check_vma=False)(*inputs)
+        return Split(result, 1, result.shape[1]).gather(), links, kept
+
+    def _cache_shape(self) -> tuple[int, ...]:
+        layers, batch = _round_up(self.layers, STAGE), _round_up(self.batch, DATA)
+        return layers, batch, self.size(True), _round_up(self.heads, ULYSSES), self.head_dim
+
+
+def _round_up(count: int, axis: str) -> int:
+    return count + -count % axis_size(axis)
+
+
+def _spec(*axes: str | tuple[()]) -> jax.P:
+    return jax.P(*(live_axes(axis) or None for axis in axes))

@@ -8,6 +8,7 @@ import typer
 
 from jaxcp import InputError
 from jaxcp_models.cli.generate import generate
+from jaxcp_models.cli.train import train
 
 app = typer.Typer(
     help="Video diffusion in JAX, split over any number of devices.",
@@ -17,7 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.callback()(lambda: None)
-for command in (generate,):
+for command in (generate, train):
     app.command()(command)
 
 

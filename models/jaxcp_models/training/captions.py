@@ -1,0 +1,50 @@
+"""Captions, as editors and scripts save them."""
+
+import codecs
+import re
+import unicodedata
+from pathlib import Path
+
+from jaxcp import InputError, note
+
+_MARKS = (  # UTF-32's mark starts with UTF-16's
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+    ((codecs.BOM_UTF8,), "utf-8"),
+)
+_LARGEST = 2**20
+
+
+def read_caption(path: Path) -> str:
+    """A file's text on one line. An error's message is what to say of the file after its name."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST + 1)
+    except OSError as error:
+        raise InputError(f"cannot be read ({error.strerror})") from error
+    if len(data) > _LARGEST or data.startswith((rb"{\rtf", b"version https://git-lfs")):
+        raise InputError("is not a plain-text caption")
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding).replace("\ufeff", "").rstrip("\x1a\0")
+    except UnicodeDecodeError:
+        text = "\0"
+    text = " ".join(unicodedata.normalize("NFC", text).split())
+    if re.search(r"[\0-\x1f]", text):
+        raise InputError("is not in UTF-8 or UTF-16")
+    if encoding == "cp1252":
+        note(f"{path} is not in UTF-8, and is read as Windows-1252")
+    return text
+
+
+def _encoding(data: bytes) -> str:
+    if marked := next((name for marks, name in _MARKS if data.startswith(marks)), None):
+        return marked
+    if b"\0" in data.rstrip(b"\0"):  # without a mark, the zeros are the high bytes of Latin letters and spaces
+        return "utf-16-le" if data[1::2].count(0) >= data[::2].count(0) else "utf-16-be"
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        # Western text has an accent here and there. Runs of high bytes are another script, in who knows which code.
+        return "utf-8" if re.search(rb"[\x80-\xff]{3}|(?:[\x80-\xff].){4}", data) else "cp1252"
+    return "utf-8"

@@ -1,0 +1,146 @@
+"""A folder of captioned clips: what is in it, the size at which each trains, and the order in which they come."""
+
+import dataclasses
+import functools
+import hashlib
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxcp import InputError, note
+from jaxcp_models import images, media
+from jaxcp_models.presets import Preset
+from jaxcp_models.training.captions import read_caption
+from jaxcp_models.training.folder import MARKER
+from jaxcp_models.training.settings import Settings
+
+_VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv", ".gif", ".npy")
+_STILLS = (".png", ".jpg", ".jpeg", ".webp", ".avif", ".bmp", ".tif", ".tiff")
+_LISTED = 5
+
+
+class Source(NamedTuple):
+    """What a file holds."""
+
+    frames: int
+    height: int
+    width: int
+    fps: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Clip:
+    """A file that has been read through, and its caption."""
+
+    path: Path
+    name: str
+    caption: str
+    digest: str  # of the file's bytes
+    source: Source
+
+    def size(self, settings: Settings, preset: Preset) -> tuple[int, int, int]:
+        """The frames, height and width at which it trains. Unless asked, it is shrunk but never enlarged."""
+        frames, height, width, _ = self.source
+        frames = min(frames - (frames - 1) % preset.time_stride, settings.frames)
+        if settings.height or settings.width or height * width > preset.height * preset.width:
+            return frames, *images.size_for((height, width), settings.height, settings.width, preset)
+        return frames, max(height - height % preset.grid, preset.grid), max(width - width % preset.grid, preset.grid)
+
+
+def find_clips(folder: Path, known: Mapping[str, Source]) -> list[Clip]:
+    """Every clip in a folder and below it. Those whose digest is `known` are not decoded again."""
+    if not folder.is_dir():
+        raise InputError(f"there is no folder {folder}; give a folder of clips, each with a .txt caption of its name")
+    files, captions = sorted(_walk(folder)), defaultdict(list)
+    for path in files:
+        if path.suffix.lower() == ".txt":
+            captions[_stem(path)].append(path)
+    paths = [path for path in files if path.suffix.lower() in _VIDEOS + _STILLS]
+    if not paths:
+        raise InputError(f"{folder} holds no clips; add videos or images (.mp4, .png, ...), each with a .txt caption")
+    clips, problems = [], []
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for path, probed in zip(paths, pool.map(functools.partial(_probe, known=known), paths), strict=True):
+            name, caption = path.relative_to(folder).as_posix(), ""
+            try:
+                caption = _caption(path, captions.get(_stem(path), []))
+            except InputError as error:
+                problems.append(f"{name} {error}")
+            if isinstance(probed, str):
+                problems.append(f"{name} {probed}")
+            else:
+                clips.append(Clip(path, name, caption, *probed))
+    if problems:
+        raise InputError(f"fix or remove these in {folder}: {'; '.join(dict.fromkeys(problems))}")
+    alone = [captions[stem][0].relative_to(folder).as_posix() for stem in captions.keys() - set(map(_stem, paths))]
+    mention("captions with no clip that jaxcp reads", sorted(alone))
+    mention("clips whose caption is empty", [clip.name for clip in clips if not clip.caption])
+    return clips
+
+
+def mention(what: str, names: Sequence[str]) -> None:
+    """Note some files, if there are any."""
+    if names:
+        note(f"{what}: {', '.join(names[:_LISTED])}" + f" and {len(names) - _LISTED} more" * (len(names) > _LISTED))
+
+
+def batches(buckets: Sequence[Sequence[Clip]], size: int, seed: int, start: int = 0) -> Iterator[list[Clip]]:
+    """Each step's clips, from step `start` on. An epoch has them all; a bucket's last batch is filled with repeats."""
+    epoch, skip = divmod(start, sum(-(-len(bucket) // size) for bucket in buckets))
+    while True:
+        rng, found = np.random.default_rng([seed, epoch]), []
+        for bucket in buckets:
+            order = np.resize(rng.permutation(len(bucket)), (-(-len(bucket) // size), size))
+            found += [[bucket[i] for i in row] for row in order]
+        yield from (found[i] for i in rng.permutation(len(found))[skip:])
+        epoch, skip = epoch + 1, 0
+
+
+def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    for path in folder.iterdir():
+        if path.name.startswith((".", "__MACOSX")):
+            continue
+        if not path.is_dir():
+            yield path
+        elif not (path / MARKER).exists() and path.resolve() not in (seen := (*above, folder.resolve())):
+            yield from _walk(path, seen)  # but not into a run, whose samples are no data, nor round a link
+
+
+def _stem(path: Path) -> tuple[Path, str]:
+    return path.parent, unicodedata.normalize("NFC", path.stem).casefold()
+
+
+def _caption(clip: Path, candidates: list[Path]) -> str:
+    candidates = [path for path in candidates if path.stem == clip.stem] or candidates
+    if not candidates:
+        raise InputError(f"has no caption {clip.stem}.txt")
+    if len(candidates) > 1:
+        raise InputError(f"has two captions, {candidates[0].name} and {candidates[1].name}")
+    try:
+        return read_caption(candidates[0])
+    except InputError as error:
+        raise InputError(f"has a caption, {candidates[0].name}, that {error}") from error
+
+
+def _probe(path: Path, known: Mapping[str, Source]) -> tuple[str, Source] | str:
+    """The file's digest and size, or what is wrong with it."""
+    try:
+        if not path.is_file():
+            return "is not a file, or links to none"
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if digest in known:
+            return digest, known[digest]
+        video = media.read_video(path)
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
+    except InputError as error:  # its cause, without the path and the advice
+        cause = str(error).split(str(path), 1)[-1].rpartition(";")[0].strip(": ")
+        return f"cannot be read {cause if cause.startswith('(') else f'({cause})'}"
+    return digest, Source(video.frames, video.height, video.width, video.fps)

@@ -157,7 +157,7 @@ def test_captions_are_read_as_people_save_them(tmp_path, encoding):
 @pytest.mark.parametrize(
     "source, options, size",
     [
-        ((200, 1080, 1920), {}, (81, 464, 832)),
+        ((200, 1080, 1920), {}, (81, 480, 832)),
         ((16, 480, 832), {}, (13, 480, 832)),
         ((2, 70, 9), {}, (1, 64, 16)),
         ((33, 100, 200), {"frames": 9, "height": 48}, (9, 48, 96)),

@@ -12,8 +12,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import jaxcp_models
 from jaxcp import InputError
 from jaxcp.checkpoint import Repo, write_safetensors, write_store
+from jaxcp_models.checkpoints import open_checkpoint
 from jaxcp_models.parts import Part
 from tests import toy
 from tests.formats import write_gguf
@@ -103,5 +105,30 @@ def test_damaged_files(originals, tmp_path, kind, count):
     @given(st.integers(0, 2**32))
     def run(seed):
         check(originals, tmp_path / "damaged", kind, seed)
+
+    run()
+
+
+@pytest.mark.parametrize("form", ["diffusers", "original", "store"])
+@pytest.mark.parametrize(
+    "count", [pytest.param(15, marks=pytest.mark.slow), pytest.param(400, marks=pytest.mark.exhaustive)]
+)
+def test_damaged_models(tiny, tmp_path, form, count):
+    """Whole tiny models, configs and tokenizer included."""
+    source, scratch = tiny("i2v", "diffusers" if form == "store" else form), tmp_path / "damaged"
+    if form == "store":
+        jaxcp_models.convert(source, source := tmp_path / "store")
+
+    @settings(max_examples=count, report_multiple_bugs=True)
+    @given(st.integers(0, 2**32))
+    def run(seed):
+        shutil.rmtree(scratch, ignore_errors=True)
+        damage(shutil.copytree(source, scratch), seed)
+        try:
+            jaxcp_models.load(scratch, devices=1)
+            for part in open_checkpoint(scratch).parts.values():
+                part.load(None, np.float32)
+        except InputError as error:
+            assert str(error).isprintable()
 
     run()

@@ -11,7 +11,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from jaxcp.checkpoint import Tensor
 from jaxcp_models.encoders.clip import CLIPConfig
 from jaxcp_models.encoders.t5 import T5Config
+from jaxcp_models.mochi.config import MochiConfig
+from jaxcp_models.mochi.vae import Half, MochiVAEConfig
 from jaxcp_models.parts import Part
+from jaxcp_models.vae.published import vae_files
 from jaxcp_models.wan.config import WanConfig
 from jaxcp_models.wan.family import FAMILY
 from jaxcp_models.wan.vae import WanVAEConfig
@@ -50,6 +53,13 @@ MODELS = {
         "vae": dataclasses.replace(VAE, channels=48, patch=2, shortcuts=True, latent_mean=(), latent_std=()),
     },
 }
+MOCHI = {
+    "dit": MochiConfig(
+        dim=48, ffn_dim=128, heads=3, layers=3, text_dim=16, text_width=24, text_ffn_dim=64, text_length=12
+    ),
+    "text": dataclasses.replace(TEXT, shared_bias=True),
+    "vae": MochiVAEConfig(*[Half((32, 32, 32, 32), (1, 1, 1, 1, 1))] * 2),
+}
 
 
 def random_part(config, role=""):
@@ -64,7 +74,8 @@ def random_part(config, role=""):
 
 
 def parts_of(model):
-    return {role: random_part(config, role) for role, config in ({"text": TEXT, "vae": VAE} | MODELS[model]).items()}
+    configs = MOCHI if model == "mochi" else {"text": TEXT, "vae": VAE} | MODELS[model]
+    return {role: random_part(config, role) for role, config in configs.items()}
 
 
 def write_tokenizer(path):
@@ -76,8 +87,10 @@ def write_tokenizer(path):
 
 
 def write_model(folder, model="t2v", layout="diffusers"):
-    """Write one of `MODELS`. Only the original layout needs PyTorch, for its .pth files."""
+    """Write one of `MODELS`, or "mochi". Only the original layout needs PyTorch, for its .pth files."""
     parts = parts_of(model)
+    if model == "mochi":
+        return write_mochi(folder, parts, layout)
     for role, part in parts.items():
         patterns = getattr(FAMILY.places[role], layout)
         second = layout == "original" and (role, model) in {("dit", "experts"), ("dit", "experts-i2v"), ("vae", "ti2v")}
@@ -92,4 +105,22 @@ def write_model(folder, model="t2v", layout="diffusers"):
             save_file(arrays, path, {"format": "pt"})
             path.with_name("config.json").write_text(json.dumps(part.config.settings(layout)))
     write_tokenizer(folder / FAMILY.tokenizers[layout == "diffusers"])
+    return folder
+
+
+def write_mochi(folder, parts, layout):
+    folders = {"text": "text_encoder"} | ({"dit": "transformer", "vae": "vae"} if layout == "diffusers" else {})
+    files = {} if layout == "diffusers" else {"dit.safetensors": parts["dit"].tensors} | vae_files(parts["vae"])
+    for role, name in folders.items():
+        (folder / name).mkdir(parents=True)
+        (folder / name / "config.json").write_text(json.dumps(parts[role].config.settings("diffusers")))
+        stem = "model" if role == "text" else "diffusion_pytorch_model"
+        files[f"{name}/{stem}.safetensors"] = parts[role].in_layout("diffusers").tensors
+    if layout == "original":  # the authors have no config, and so no way to give a short prompt length
+        (folder / "config.json").write_text(json.dumps({"t5_token_length": parts["dit"].config.text_length}))
+    for file, tensors in files.items():
+        save_file(
+            {name: np.ascontiguousarray(x.read()) for name, x in tensors.items()}, folder / file, {"format": "pt"}
+        )
+    write_tokenizer(folder / "tokenizer/tokenizer.json")
     return folder

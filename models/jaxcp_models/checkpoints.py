@@ -1,20 +1,19 @@
-"""Finding a whole model in a folder or on the hub, and saying which model it is."""
+"""Opening a whole model, and saying which model it is."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from pathlib import Path, PurePosixPath
-from typing import Any, get_args
+from pathlib import Path
+from typing import Any
 
 from jaxcp import InputError, note
-from jaxcp.checkpoint import Repo, Store
+from jaxcp.checkpoint import Repo
 from jaxcp_models import catalog, single_files
-from jaxcp_models.parts import Layout, Part, Settings
+from jaxcp_models.model_files import ROLES, ModelFiles
+from jaxcp_models.parts import Part
 from jaxcp_models.presets import Family, Preset
 from jaxcp_models.runs import read_run
 from jaxcp_models.single_files import LoraSpec, Source
 
-ROLES = {"dit": "DiT", "dit_low": "low-noise expert", "vae": "VAE", "text": "text encoder", "image": "image encoder"}
-STORED_TOKENIZER = "tokenizer.json"
 PRESET_KEY = "_jaxcp_preset"  # in the config.json of an exported DiT; PyTorch loaders skip names with a leading "_"
 
 
@@ -66,7 +65,7 @@ def open_checkpoint(
         newer = {role: path for role, path in run.files.items() if role not in trained}
         loras, trained = ([*newer.items(), *loras], trained) if run.lora else (loras, trained | newer)
         repo = Repo.open(run.base)
-    model = _Model.open(repo)
+    model = ModelFiles.open(repo)
     experts = model.has("dit_low") or len(dits) > 1
     given: dict[str, Any] = trained | single_files.dit_sources(dits, experts)
     given |= {role: file for role, file in (("vae", vae), ("text", text_encoder)) if file is not None}
@@ -87,94 +86,7 @@ def open_checkpoint(
     fitted = (found.dim, found.layers) == (chosen.dit.dim, chosen.dit.layers)  # TeaCache was fitted to one network
     sizes = {"dit": found, "time_stride": decoder.time_stride, "space_stride": decoder.space_stride}
     chosen = dataclasses.replace(chosen, **sizes, teacache=chosen.teacache if fitted or preset else None)
-    return Checkpoint(chosen, model.family, parts, repo.path(tokenizer))
-
-
-def is_whole_model(repo: Repo) -> bool:
-    """Whether `repo` is more than one network: it is a run, or it has a DiT beside a VAE or a text encoder."""
-    models = (_Model(repo, family, Store.open(repo)) for family in catalog.FAMILIES)
-    return bool(read_run(repo)) or any(m.has("dit") and (m.has("vae") or m.has("text")) for m in models)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Model:
-    """Where one family's parts are in a repository, in either PyTorch layout or in a store."""
-
-    repo: Repo
-    family: Family
-    store: Store | None
-
-    @classmethod
-    def open(cls, repo: Repo) -> "_Model":
-        models = [cls(repo, family, Store.open(repo)) for family in catalog.FAMILIES]
-        return max(models, key=lambda model: (model.has("dit"), sum(map(model.has, model.family.places))))
-
-    def globs(self, role: str) -> tuple[str, ...]:
-        return self.family.places[role].original + self.family.places[role].diffusers
-
-    def has(self, role: str) -> bool:
-        if role not in self.family.places:
-            return False
-        if self.store:
-            return self.store.kinds.get(role) == self.family.places[role].kind.kind
-        return any(self.repo.glob(glob) or self.repo.glob(f"{glob}.index.json") for glob in self.globs(role))
-
-    def settings(self, role: str) -> Settings:
-        """The part's config.json, which may be there without its weights."""
-        if self.store:
-            return self.store.settings(role) if self.has(role) else {}
-        globs = sorted(self.globs(role), key=lambda glob: not self.repo.glob(glob))
-        files = (str(PurePosixPath(glob).with_name("config.json")) for glob in globs)
-        return next((self.repo.json(file) for file in files if file in self.repo.files), {})
-
-    def tokenizer(self) -> str:
-        if not any(map(self.has, self.family.places)) and not self.settings("dit"):
-            raise self.lacks("dit")
-        names = (STORED_TOKENIZER,) if self.store else self.family.tokenizers
-        if found := next((name for name in names if name in self.repo.files), None):
-            return found
-        raise InputError(f"{self.repo.name} lacks its tokenizer; add {' or '.join(names)}")
-
-    def parts(self, given: Mapping[str, Source]) -> dict[str, Part]:
-        """Each part, from `given` where it names one. Whatever can be refused without a download is refused first."""
-        for role in ("dit", "vae", "text"):
-            if role not in given and not self.has(role):
-                raise self.lacks(role)
-        parts = {role: self._given(role, source) for role, source in given.items()}
-        for role, place in self.family.places.items():
-            if role in parts or (role == "image" and not parts["dit"].config.image_dim):
-                continue
-            if self.has(role) and self.store:
-                parts[role] = Part.from_stored(place.kind, self.store.part(role))
-            elif self.has(role) and (part := Part.find(place.kind, self.repo, *self.globs(role))):
-                parts[role] = part
-            elif role != "dit_low":
-                raise self.lacks(role)
-        return {role: parts[role] for role in self.family.places if role in parts}
-
-    def lacks(self, role: str) -> InputError:
-        name, place = self.repo.name, self.family.places[role]
-        if role == "dit":
-            return InputError(
-                f"{name} holds no DiT that jaxcp knows; give a whole model, in its authors' or diffusers' layout"
-            )
-        fix = "convert a whole model" if self.store else f"add {place.original[0]} or {place.diffusers[0]}"
-        return InputError(f"{name} lacks its {ROLES[role]}; {fix}")
-
-    def _given(self, role: str, source: Source) -> Part:
-        if role not in self.family.places:
-            raise InputError(f"{self.repo.name} has no {ROLES[role]}; leave {source} out")
-        settings = self.settings(role) or (self.settings("dit") if role == "dit_low" else {})
-        part = single_files.read_part(self.family.places[role].kind, role, source, settings)
-        if role.startswith("dit"):  # it takes the head count from this config, so it must be the same network
-            own = {name: x for layout in get_args(Layout) for name, x in part.config.settings(layout).items()}
-            for name, size in settings.items():
-                if type(size) is int and type(own.get(name)) is int and own[name] != size:
-                    raise InputError(
-                        f"{source} has {name} {own[name]} where {self.repo.name} has {size}; "
-                        "give the model that it was made from as --model"
-                    )
-        return part
+    return Checkpoint(chosen, model.family, parts, tokenizer)
 
 
 def _kept_quantised(part: Part) -> Part:
@@ -199,7 +111,7 @@ def _check_widths(repo: Repo, parts: Mapping[str, Part]) -> None:
         raise InputError(f"the two experts of {repo.name} differ in shape; use a pair that was published together")
 
 
-def _identify(model: _Model, parts: Mapping[str, Part]) -> tuple[Preset, str]:
+def _identify(model: ModelFiles, parts: Mapping[str, Part]) -> tuple[Preset, str]:
     repo = model.repo
     if known := catalog.published_as(repo.hub_id or ""):
         return known, "its hub id"
@@ -214,6 +126,8 @@ def _identify(model: _Model, parts: Mapping[str, Part]) -> tuple[Preset, str]:
 
 def _mismatch(preset: Preset, parts: Mapping[str, Part]) -> str | None:
     dit, vae = parts["dit"].config, parts["vae"].config
+    if dit.kind != preset.dit.kind:
+        return f"its DiT is a {dit.kind}"
     if (preset.boundary is not None) != ("dit_low" in parts):
         return "it has two experts" if "dit_low" in parts else "it lacks the low-noise expert"
     channels = dit.out_channels + (vae.time_stride + vae.channels if preset.image == "channels" else 0)

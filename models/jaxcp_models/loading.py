@@ -1,6 +1,7 @@
 """`load`: from a name to a pipeline."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -11,6 +12,7 @@ from jax.typing import DTypeLike
 import jaxcp
 from jaxcp_models.checkpoints import open_checkpoint
 from jaxcp_models.pipeline import Pipeline
+from jaxcp_models.single_files import LoraSpec, Source, check_loras
 
 
 def load(
@@ -20,19 +22,30 @@ def load(
     devices: int | None = None,
     dtype: DTypeLike | None = None,
     preset: str | None = None,
+    lora: LoraSpec | Sequence[LoraSpec] | None = None,
+    dit: Source | Sequence[Source] | None = None,
+    vae: Source | None = None,
+    text_encoder: Source | None = None,
+    keep_quantised: bool = False,
 ) -> Pipeline:
     """Open a model by hub id or folder: the authors' files, diffusers', or a converted copy.
 
     Without a `mesh`, one is laid out over `devices`, or over all there are. `dtype` is "bf16", "fp16" or "fp32", and
     defaults to the fastest that the devices have. `preset` names the model where its files cannot.
+    `lora` serves every call that names none. `dit`, `vae` and `text_encoder` are files to use in place of the model's
+    own, and `keep_quantised` leaves an fp8 or GGUF DiT small on the devices.
     """
     if mesh is not None:
         check_mesh(mesh, devices, stages=True)
+    check_loras(lora)
     flat = jaxcp.make_mesh(devices=devices if mesh is None else mesh.devices)
     with jax.set_mesh(flat):
         dtype = jaxcp.resolve_dtype(dtype)
     keep_compiled_programs()
-    return Pipeline(open_checkpoint(model, preset), mesh, list(flat.devices.flat), dtype)
+    checkpoint = open_checkpoint(
+        model, preset, dit=dit, vae=vae, text_encoder=text_encoder, keep_quantised=keep_quantised
+    )
+    return Pipeline(checkpoint, mesh, list(flat.devices.flat), dtype, lora)
 
 
 def keep_compiled_programs() -> None:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,9 +18,10 @@ from jaxcp_models.checkpoints import Checkpoint
 from jaxcp_models.denoise import Conditions, Denoiser, Latents
 from jaxcp_models.encoders.clip import encode_image
 from jaxcp_models.encoders.text import TextEncoder
-from jaxcp_models.parts import abstract_model
+from jaxcp_models.parts import Part, abstract_model
 from jaxcp_models.request import Request
 from jaxcp_models.residency import Residency, size_of
+from jaxcp_models.single_files import as_list
 from jaxcp_models.vae import decode_chunks, encode_chunks
 from jaxcp_models.video import Frames, VideoArray, VideoStream
 from jaxcp_models.windows import Window, plan_windows
@@ -32,11 +33,18 @@ class Pipeline:
     """A model, ready to call. Made by `load`; weights are read when a stage first needs them."""
 
     def __init__(
-        self, checkpoint: Checkpoint, mesh: Mesh | None, devices: Sequence[jax.Device], dtype: DTypeLike
+        self,
+        checkpoint: Checkpoint,
+        mesh: Mesh | None,
+        devices: Sequence[jax.Device],
+        dtype: DTypeLike,
+        lora: Any = None,
     ) -> None:
         self.preset, self.dtype = checkpoint.preset, np.dtype(dtype)
         self.latents: Latents | None = None  # as the VAE takes them, for as long as they are not decoded
-        self._parts, self._mesh, self._residency = checkpoint.parts, mesh, Residency()
+        self._mesh, self._residency = mesh, Residency()
+        self._base, self._lora = checkpoint, lora
+        self._parts = checkpoint.with_loras(lora).parts
         self._flat = jaxcp.make_mesh(devices=devices)  # a VAE has one sample, so every device splits the clip
         self._text = TextEncoder(
             self._parts["text"], checkpoint.tokenizer, self.preset.dit.text_length, not self.preset.raw_prompts
@@ -63,13 +71,15 @@ class Pipeline:
             pipefusion.check_memory(
                 request, self.preset, windows, mesh, self.dtype, self._residency.room(mesh) - weights
             )
+        parts = self._parts if request.lora is None else self._base.with_loras(request.lora).parts
         asked.explain(self.preset)
         size, layout = f"{request.frames}x{request.height}x{request.width}", jaxcp.describe_mesh(mesh)
         jaxcp.note(
             f"{size} in {self.dtype}, {request.steps} steps; mesh: {layout} ({mesh.devices.flat[0].device_kind})"
         )
         metadata = request.settings() | {"model": self.preset.name, "dtype": self.dtype.name, "mesh": layout}
-        chunks = self._generate(request, windows, mesh, callback)
+        metadata["lora"] = [spec.label() for spec in as_list(self._lora if request.lora is None else request.lora)]
+        chunks = self._generate(parts, request, windows, mesh, callback)
         return VideoStream(chunks, request.frames, request.fps, metadata)
 
     def network(self, name: str, mesh: Mesh | None = None) -> Any:
@@ -85,7 +95,7 @@ class Pipeline:
         return self._mesh or jaxcp.auto_mesh(heads=self.preset.dit.heads, branches=branches, devices=self._flat.devices)
 
     def _generate(
-        self, request: Request, windows: list[Window], mesh: Mesh, callback: Callback | None
+        self, parts: Mapping[str, Part], request: Request, windows: list[Window], mesh: Mesh, callback: Callback | None
     ) -> Iterator[Frames]:
         self.latents = None
         steps, count = sum(len(window.schedule.index) for window in windows), itertools.count(1)
@@ -112,7 +122,7 @@ class Pipeline:
             branches = np.stack([text[prompt] for prompt in (window.prompt, request.negative)[: request.branches]])
             conditions = self._conditions(request, branches)
             latents = self._start(request, window, rng, tail[len(tail) - window.history :])
-            load = functools.partial(self._get, mesh=mesh, working=self._denoising_bytes(latents, request, mesh))
+            load = functools.partial(self._get, parts, mesh=mesh, working=self._denoising_bytes(latents, request, mesh))
             with jax.set_mesh(mesh):
                 latents = Denoiser(request, self.preset, window, conditions, rng, on_step).run(latents, load)
             yield from remember(self._decode(request, window, latents))
@@ -158,7 +168,10 @@ class Pipeline:
 
     def _vae(self, request: Request) -> Any:
         return self._get(
-            "vae", self._flat, 6500 * request.height * request.width * self.dtype.itemsize // self._flat.size
+            self._parts,
+            "vae",
+            self._flat,
+            6500 * request.height * request.width * self.dtype.itemsize // self._flat.size,
         )
 
     def _denoising_bytes(self, latents: Latents, request: Request, mesh: Mesh) -> int:
@@ -169,7 +182,7 @@ class Pipeline:
         context = request.branches * dit.layers * 2 * dit.text_length * dit.dim
         return 2 * (tokens * (dit.ffn_dim + 6 * dit.dim) + context) * self.dtype.itemsize
 
-    def _get(self, name: str, mesh: Mesh, working: int) -> Any:
-        part, stages = self._parts[name], mesh.shape.get("stage", 1)
+    def _get(self, parts: Mapping[str, Part], name: str, mesh: Mesh, working: int) -> Any:
+        part, stages = parts[name], mesh.shape.get("stage", 1)
         load = functools.partial(part.load, mesh, self.dtype, f"load {name}", staged=stages > 1)
-        return self._residency.get(name, mesh, None, load, part.nbytes(self.dtype, stages), working)
+        return self._residency.get(name, mesh, part.lora_stamp, load, part.nbytes(self.dtype, stages), working)

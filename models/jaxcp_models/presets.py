@@ -65,3 +65,4 @@ class Family:
     guess: Callable[[Repo, Mapping[str, Part]], tuple[str, str]]  # a preset's name, and what it was told by
     # For an export: the file of each part's weights, and the JSON files that PyTorch loaders need beside them.
     publish: Callable[[Preset, Mapping[str, Part], Layout], tuple[dict[str, str], dict[str, Settings]]]
+    lenders: Mapping[str, str] = dataclasses.field(default_factory=dict)  # a hub id for what a folder may lack

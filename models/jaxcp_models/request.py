@@ -42,6 +42,7 @@ class Request:
     guidance_low: Any = None
     seed: int = 0
     noise: Any = None
+    lora: Any = None  # None stands for those given to `load`
     teacache: float = 0.0
     teacache_ref_steps: bool = False
     image: Any = None

@@ -5,7 +5,7 @@ import numbers
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from jaxcp import InputError, note
@@ -61,6 +61,10 @@ class Spec(NamedTuple):
             raise InputError(f"cannot read {given!r}; write a file that exists, then perhaps :STRENGTH, :high or :low")
         return cls(source, *strengths or [None], *experts)  # type: ignore[arg-type]
 
+    def label(self) -> str:
+        """The spec without its folders, for a video's metadata."""
+        return ":".join(str(word) for word in (Path(self.source).name, *self[1:]) if word is not None)
+
     def role(self, experts: bool) -> str | None:
         """The DiT that this file is for, by its label or else by its name. None if neither tells."""
         if not experts:
@@ -86,6 +90,13 @@ def as_list(given: LoraSpec | Sequence[LoraSpec] | None) -> list[Spec]:
     return [Spec.parse(one) for one in (given if several else [] if given is None else [given])]  # type: ignore[arg-type,union-attr]
 
 
+def check_loras(given: LoraSpec | Sequence[LoraSpec] | None) -> None:
+    """Refuse a LoRA that is missing or damaged, before its model is downloaded."""
+    for spec in as_list(given):
+        if isinstance(found := locate(spec.source), Path):
+            read_tensors(found)
+
+
 def dit_sources(specs: Sequence[Spec], experts: bool) -> dict[str, str]:
     """The file for each DiT. Two that nothing tells apart are taken in the order of use: high noise, then low."""
     roles = [spec.role(experts) for spec in specs]
@@ -109,7 +120,7 @@ def lora_files(spec: Spec, roles: Sequence[str]) -> dict[str, Path]:
             raise InputError(f"{spec.source} trained no LoRA for this model; give it as --model")
         return {name: path for name, path in run.files.items() if not spec.expert or name == role}
     if isinstance(found, Repo):
-        found = found.path(_only_weights(found, whole=False))
+        found = _fetch(found, found.shards(_only_weights(found))[0])
     if len(roles) > 1:
         target = {"dit": "the high-noise expert", "dit_low": "the low-noise expert", None: "both experts"}[role]
         note(f"{spec.source} goes to {target}" + ("" if spec.expert else "; add :high or :low to choose"))
@@ -127,7 +138,7 @@ def locate(source: Source) -> Path | Repo:
         return Repo.open(source)
     if not isinstance(source, str) or not (match := _HUB_FILE.fullmatch(text)) or _exists(text.partition("/")[0]):
         raise InputError(f"there is no file {text!r}; check the path, or name a file on the hub as org/name/path")
-    return Repo.open(match[1], match[3]).path(match[2])
+    return _fetch(Repo.open(match[1], match[3]), match[2])
 
 
 def read_part(kind: type[Config], role: str, source: Source, settings: Settings) -> Part:
@@ -144,7 +155,7 @@ def read_part(kind: type[Config], role: str, source: Source, settings: Settings)
 
 def weights_in(found: Path | Repo, role: str) -> Tensors:
     """The tensors of the part `role` in a file or a folder, under names that its config knows."""
-    tensors: Tensors = read_tensors(found) if isinstance(found, Path) else found.tensors(_only_weights(found, True))
+    tensors: Tensors = read_tensors(found) if isinstance(found, Path) else found.tensors(_only_weights(found))
     if prefix := next(filter(None, (re.match(_BUNDLED[role.removesuffix("_low")], name) for name in tensors)), None):
         others = [name for name in tensors if not name.startswith(prefix[0])]
         if all(re.match(rf"{'|'.join(_BUNDLED.values())}|text_encoders\.|{_NOT_WEIGHTS}", name) for name in others):
@@ -153,15 +164,23 @@ def weights_in(found: Path | Repo, role: str) -> Tensors:
     return {rename(name, renames): x for name, x in tensors.items() if not re.fullmatch(_NOT_WEIGHTS, name)}
 
 
-def _only_weights(repo: Repo, whole: bool) -> str:
-    """The name of a folder's one file of weights; or, if `whole`, a glob for its one set of shards."""
-    for pattern in _WEIGHTS:
-        files = repo.shards(pattern)
-        if len(files) == 1 or (whole and len({re.sub(r"-\d+-of-\d+", "", file) for file in files}) == 1):
-            return pattern if whole else files[0]
-        if files:
-            raise InputError(f"{repo.name} holds several files of weights; name one, as in {repo.name}/{files[0]}")
+def one_set(repo: Repo) -> str | None:
+    """A glob for the weights at the top of a folder, if they are one file or one set of shards."""
+    pattern = next((pattern for pattern in _WEIGHTS if repo.shards(pattern)), _WEIGHTS[0])
+    return pattern if len({re.sub(r"-\d+-of-\d+", "", file) for file in repo.shards(pattern)}) == 1 else None
+
+
+def _only_weights(repo: Repo) -> str:
+    if pattern := one_set(repo):
+        return pattern
+    if files := [file for pattern in _WEIGHTS for file in repo.glob(pattern)]:
+        raise InputError(f"{repo.name} holds several files of weights; name one, as in {repo.name}/{files[0]}")
     raise InputError(f"{repo.name} holds no file of weights at its top; name the file itself")
+
+
+def _fetch(repo: Repo, file: str) -> Path:
+    repo.json(PurePosixPath(file).with_name("adapter_config.json").as_posix())  # PEFT's weights need it beside them
+    return repo.path(file)
 
 
 def _exists(path: str) -> bool:

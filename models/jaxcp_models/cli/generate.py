@@ -45,13 +45,20 @@ def generate(
     causal: Annotated[bool, option("Long video: a block sees no later one.", None, "--causal")] = False,
     warmup: Annotated[int | None, option("PipeFusion: exact steps at the start. Default: a tenth.")] = None,
     patches: Annotated[int | None, option("PipeFusion: patches of tokens. Default: one for each stage.")] = None,
+    lora: options.Loras = None,
+    dit: options.Dits = None,
+    vae: options.Vae = None,
+    text_encoder: options.TextEncoder = None,
+    keep_quantised: Annotated[
+        bool, option("Leave an fp8 or GGUF DiT small on the devices.", None, "--keep-quantised")
+    ] = False,
     dtype: options.Dtype = None,
     devices: options.Devices = None,
     layout: options.Layout = None,
 ) -> None:
     """Make a video from a prompt. What you leave out is as the model's authors set it."""
     asked = {name: value for name, value in locals().items() if name in Request.__dataclass_fields__}
-    asked |= {"prompt": [prompt, *then] if then else prompt, "timesteps": _numbers(timesteps)}
+    asked |= {"prompt": [prompt, *then] if then else prompt, "timesteps": _numbers(timesteps), "lora": None}
     media.check_output(out)
     mesh = options.set_up_devices(devices, layout)
     if not Path(model).exists() and (known := catalog.published_as(model)):  # refuse before the download
@@ -60,7 +67,18 @@ def generate(
         media.check_output(out, plan_windows(request, known)[-1].end)
     with jaxcp.notes_held():
         options.mention_cpu_devices(devices, mesh)
-        pipe = load(model, mesh=mesh, devices=devices, dtype=dtype, preset=preset)
+        pipe = load(
+            model,
+            mesh=mesh,
+            devices=devices,
+            dtype=dtype,
+            preset=preset,
+            lora=lora,
+            dit=dit,
+            vae=vae,
+            text_encoder=text_encoder,
+            keep_quantised=keep_quantised,
+        )
         stream = pipe.stream(**asked)
         media.check_output(out, stream.frames)
     try:

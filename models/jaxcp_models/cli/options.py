@@ -25,6 +25,16 @@ Devices = Annotated[
 Layout = Annotated[
     str | None, typer.Option("--mesh", metavar="AXIS=N,...", help="Such as ring=2,ulysses=4. Default: chosen for you.")
 ]
+Loras = Annotated[
+    list[str] | None,
+    typer.Option(metavar="F[:STRENGTH][:high|low]", help="A LoRA, for one expert if so marked. Repeatable."),
+]
+Dits = Annotated[
+    list[str] | None,
+    typer.Option(metavar="F[:high|low]", help="A DiT file in place of the model's own. Repeat it for two experts."),
+]
+Vae = Annotated[str | None, typer.Option(metavar="F", help="A VAE file in place of the model's own.")]
+TextEncoder = Annotated[str | None, typer.Option(metavar="F", help="A text encoder file in place of the model's own.")]
 
 _MOST_CPU_DEVICES = 256
 

@@ -12,7 +12,6 @@ from jaxcp_models.wan.presets import LARGE
 from jaxcp_models.wan.vae import WanVAEConfig
 
 _WEIGHTS = "diffusion_pytorch_model*.safetensors"
-_TOKENIZER = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "<pad>", "eos_token": "</s>"}
 
 
 def _guess(repo: Repo, parts: Mapping[str, Part]) -> tuple[str, str]:
@@ -35,10 +34,9 @@ def _guess(repo: Repo, parts: Mapping[str, Part]) -> tuple[str, str]:
 def _publish(preset: Preset, parts: Mapping[str, Part], layout: Layout) -> tuple[dict[str, str], dict[str, Settings]]:
     second = {"dit": "dit_low" in parts, "vae": parts["vae"].config.shortcuts} if layout == "original" else {}
     files = {role: getattr(FAMILY.places[role], layout)[second.get(role, 0)].replace("*", "") for role in parts}
-    tokenizer = FAMILY.tokenizers[layout == "diffusers"].replace("tokenizer.json", "tokenizer_config.json")
-    documents: dict[str, Settings] = {tokenizer: _TOKENIZER}
     if layout == "original":
-        return files, documents
+        return files, {}
+    documents: dict[str, Settings] = {}
     scheduler = {"_class_name": "UniPCMultistepScheduler", "prediction_type": "flow_prediction"}
     documents["scheduler/scheduler_config.json"] = scheduler | {"use_flow_sigmas": True, "flow_shift": preset.shift}
     skyreels = preset.name.startswith("skyreels")
@@ -48,7 +46,7 @@ def _publish(preset: Preset, parts: Mapping[str, Part], layout: Layout) -> tuple
         "_class_name": f"{'SkyReelsV2' if skyreels else 'Wan'}{task}Pipeline",
         "scheduler": ["diffusers", scheduler["_class_name"]],
         "text_encoder": ["transformers", *parts["text"].config.settings(layout)["architectures"]],
-        "tokenizer": ["transformers", _TOKENIZER["tokenizer_class"]],
+        "tokenizer": ["transformers", "PreTrainedTokenizerFast"],
         "transformer": dit,
         "vae": ["diffusers", "AutoencoderKLWan"],
     }

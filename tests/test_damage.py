@@ -20,6 +20,7 @@ from jaxcp_models.parts import Part
 from tests import toy
 from tests.formats import write_gguf
 from tests.test_lora import make
+from tests.tiny import parts_of
 
 KINDS = ["safetensors", "shards", "fp8", "pth", "legacy", "gguf", "store", "lora"]
 WORDS = [b"-1", b"0", b"1e99", b"null", b"[]", b"{}", b'"x"', b"true", b"99999999999999999999", b"2.5", b'"F16"']
@@ -132,3 +133,14 @@ def test_damaged_models(tiny, tmp_path, form, count):
             assert str(error).isprintable()
 
     run()
+
+
+@pytest.mark.parametrize("wrong", [-1, "x", [1], float("nan")], ids=str)
+def test_a_config_with_a_bad_number(wrong):
+    parts = parts_of("i2v")
+    names = {"text": ["layer_norm_epsilon", "relative_attention_max_distance"], "dit": ["num_heads", "eps"]}
+    for role, keys in (names | {"image": ["layer_norm_eps", "num_attention_heads"]}).items():
+        part = parts[role]
+        for key in keys:
+            with pytest.raises(InputError, match=key):
+                part.config.read(part.tensors, part.config.settings("original") | {key: wrong})

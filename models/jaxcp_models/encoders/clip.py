@@ -20,7 +20,7 @@ from jaxcp.nn import LayerNorm, Linear, Stack, random_weight
 from jaxcp_models.encoders.layers import apply, attend, check_finite, load_module, one_device
 from jaxcp_models.media import resize
 from jaxcp_models.parts import Layout, Part, Settings, abstract_model
-from jaxcp_models.shapes import count_layers, file_of, shape_of
+from jaxcp_models.shapes import count_layers, file_of, setting, shape_of
 
 # The colour statistics that OpenAI published with CLIP, for pixels in [0, 1].
 _MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)
@@ -83,17 +83,18 @@ class CLIPConfig:
 
         dim, _, patch, _ = shape("stem.patch_embedding", 4)
         tokens = shape("stem.pos_embedding", 3 if layout == "original" else 2)[-2]
-        settings = settings.get("vision_config") or settings
+        settings = settings["vision_config"] if isinstance(settings.get("vision_config"), dict) else settings
         own = settings if settings.get("hidden_size") == dim else {}
+        heads = ("num_attention_heads",)
         config = cls(
             dim=dim,
             ffn_dim=shape("transformer.0.fc1.weight", 2)[0],
-            heads=own.get("num_attention_heads") or _usual_heads(dim, file_of(tensors)),
+            heads=setting(tensors, own, heads, 0 if own.get(heads[0]) else _usual_heads(dim, file_of(tensors))),
             layers=count_layers(tensors, rename("transformer", renames)),
             patch=patch,
             size=math.isqrt(tokens - 1) * patch,
-            activation=own.get("hidden_act", cls.activation),
-            eps=own.get("layer_norm_eps", cls.eps),
+            activation=str(own.get("hidden_act", cls.activation)),
+            eps=setting(tensors, own, ("layer_norm_eps",), cls.eps),
             prefix=prefix,
         )
         if dim % config.heads or config.activation not in _ACTIVATIONS:

@@ -15,7 +15,7 @@ from jaxcp.checkpoint import KeyTable, Tensors, rename
 from jaxcp.nn import Linear, RMSNorm, Stack, random_weight
 from jaxcp_models.encoders.layers import attend
 from jaxcp_models.parts import Layout, Settings, abstract_model
-from jaxcp_models.shapes import count_layers, file_of, shape_of
+from jaxcp_models.shapes import count_layers, file_of, setting, shape_of
 
 _ORIGINAL = (
     (r"token_embedding$", "token_embedding.weight"),
@@ -79,9 +79,9 @@ class T5Config:
             head_dim=shape("blocks.0.attn.q.weight")[0] // heads,
             layers=count_layers(tensors, rename("blocks", renames)),
             buckets=buckets,
-            max_distance=settings.get("relative_attention_max_distance", cls.max_distance),
+            max_distance=setting(tensors, settings, ("relative_attention_max_distance",), cls.max_distance),
             shared_bias=shared_bias,
-            eps=settings.get("layer_norm_epsilon", cls.eps),
+            eps=setting(tensors, settings, ("layer_norm_epsilon",), cls.eps),
             tied_name=tied_name,
         )
         return config, layout

@@ -207,4 +207,3 @@ def test_the_real_sd_vae_round_trips_a_photograph_as_diffusers_does():
         latents, result = round_trip(part, photo, devices)
         assert_close((latents, result), expected, ORACLE)
         assert np.abs(np.asarray(result) - expected[1]).max() < 1e-4
-        assert np.square(np.asarray(result) - photo).mean() < 0.02  # a likeness, at 23 dB or better

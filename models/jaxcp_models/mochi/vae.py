@@ -15,6 +15,7 @@ from jaxcp import InputError
 from jaxcp.checkpoint import KeyTable, Tensors
 from jaxcp_models.mochi.vae_model import MochiVAE
 from jaxcp_models.parts import Layout, Settings, abstract_model
+from jaxcp_models.shapes import file_of
 from jaxcp_models.vae.reading import divisor, matching, size_of, statistics, unfuse_qkv
 
 # The mean and deviation of each latent channel, as Genmo publishes them (genmoai/mochi).
@@ -100,7 +101,7 @@ class MochiVAEConfig:
             finer = decoder.widths if decoder else ()
             time = [max(1, size_of(tensors, name) // (4 * width)) for name, width in zip(expands, finer, strict=False)]
         if any(half and len(half.widths) != len(time) + 1 for half in (encoder, decoder)) or not (encoder or decoder):
-            raise InputError(f"{next(iter(tensors.values())).file} is not a whole Mochi VAE; download it again")
+            raise InputError(f"{file_of(tensors)} is not a whole Mochi VAE; download it again")
         widths = [width for half in (encoder, decoder) if half for width in half.widths]
         groups = divisor(settings, "norm_groups", 32, widths)
         head_dim = divisor(settings, "attn_head_dim", 32, encoder.widths[1:] if encoder else ())

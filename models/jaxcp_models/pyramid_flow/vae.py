@@ -12,6 +12,7 @@ from jaxcp.checkpoint import KeyTable, Tensors
 from jaxcp.nn import CausalConv3d, ConvCache, GroupNorm
 from jaxcp.parallel import depth_to_space
 from jaxcp_models.parts import Layout, Settings, abstract_model
+from jaxcp_models.shapes import file_of
 from jaxcp_models.vae import VAE
 from jaxcp_models.vae.layers import Decoder, Encoder, Kit, Stage
 from jaxcp_models.vae.reading import KL_NAMES, divisor, size_of, stages, unfuse_qkv
@@ -76,8 +77,9 @@ class PyramidFlowVAEConfig:
 
         encoder, decoder = half("encoder", "down"), half("decoder", "up")
         if (sum(encoder.space), sum(encoder.time)) != (sum(decoder.space), sum(decoder.time)):
-            file = next(iter(tensors.values())).file
-            raise InputError(f"{file}: the decoder does not enlarge as the encoder shrinks; tensors are missing")
+            raise InputError(
+                f"{file_of(tensors)}: the decoder does not enlarge as the encoder shrinks; tensors are missing"
+            )
         return cls(encoder, decoder, size_of(tensors, "post_quant_conv.conv.weight")), "original"
 
     def settings(self, layout: Layout) -> dict[str, Any]:

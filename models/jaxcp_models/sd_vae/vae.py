@@ -61,8 +61,8 @@ class SDVAEConfig:
             channels=size_of(tensors, "decoder.conv_in.weight", 1),
             groups=divisor(settings, "norm_num_groups", 32, widths),
             quant_convs="quant_conv.weight" in tensors,
-            scaling_factor=settings.get("scaling_factor") or cls.scaling_factor,
-            shift_factor=settings.get("shift_factor") or 0.0,
+            scaling_factor=float(settings.get("scaling_factor") or cls.scaling_factor),
+            shift_factor=float(settings.get("shift_factor") or 0),
         )
         return config, "original" if matching(tensors, r".*\.query\.weight") else "diffusers"
 

@@ -1,4 +1,4 @@
-"""Finding the VAE in a whole model, in a folder that holds it alone, or in a store."""
+"""Finding the VAE in a whole model, in a folder that holds it alone, in a store or under a training run."""
 
 import glob
 import re
@@ -9,6 +9,7 @@ from jaxcp.checkpoint import Repo, Store, Tensor, Tensors
 from jaxcp_models.mochi.vae import MochiVAEConfig
 from jaxcp_models.parts import Part
 from jaxcp_models.pyramid_flow.vae import PyramidFlowVAEConfig
+from jaxcp_models.runs import read_run
 from jaxcp_models.sd_vae.vae import SDVAEConfig
 from jaxcp_models.vae.base import VAEConfig
 from jaxcp_models.wan.vae import WanVAEConfig
@@ -28,6 +29,8 @@ _NAMED = ("vae/*", "causal_video_vae/*", "*[Vv][Aa][Ee]*", "??coder*")
 
 def find_vae(repo: Repo) -> Part[VAEConfig]:
     """The VAE in `repo`, recognised by the names of its tensors. No other part of a model on the hub is fetched."""
+    if run := read_run(repo):  # training leaves the VAE as it was
+        repo = Repo.open(run.base)
     if store := Store.open(repo):
         for kind in _KINDS:
             if kind.kind in store.kinds.values() and (part := Part.find(kind, repo)):

@@ -9,6 +9,7 @@ import numpy as np
 from jaxcp import InputError
 from jaxcp.checkpoint import Key, Tensors
 from jaxcp_models.parts import Settings
+from jaxcp_models.shapes import file_of
 
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]
 
@@ -21,16 +22,22 @@ def matching(tensors: Tensors, pattern: str) -> list[str]:
 
 def size_of(tensors: Tensors, name: str, axis: int = 0) -> int:
     """The size of one axis of a tensor that must be there."""
-    if name not in tensors or len(tensors[name].shape) <= axis:
-        file = next(iter(tensors.values())).file if tensors else "the checkpoint"
-        raise InputError(f"{file} lacks the tensor {name}; it is incomplete or belongs to another model")
+    if name not in tensors or len(tensors[name].shape) <= axis or 0 in tensors[name].shape:
+        raise InputError(f"{file_of(tensors)} lacks the tensor {name}; it is incomplete or is another kind of VAE")
     return tensors[name].shape[axis]
 
 
 def statistics(settings: Settings, channels: int, published: Sequence[Statistics]) -> Statistics:
     """The latents' mean and deviation: from config.json, else the published ones of this width, else 0 and 1."""
-    given = tuple(settings.get("latents_mean") or ()), tuple(settings.get("latents_std") or ())
-    fitting = (pair for pair in (given, *published) if len(pair[0]) == len(pair[1]) == channels)
+    try:
+        mean, std = (tuple(map(float, settings.get(name) or ())) for name in ("latents_mean", "latents_std"))
+    except (TypeError, ValueError):
+        raise InputError("the VAE's config.json needs latents_mean and latents_std as lists of numbers") from None
+    if not np.isfinite(mean + std).all() or 0 in std:
+        raise InputError(
+            "the VAE's config.json has a latent statistic that is not finite, or a deviation of 0; mend it"
+        )
+    fitting = (pair for pair in ((mean, std), *published) if len(pair[0]) == len(pair[1]) == channels)
     return next(fitting, ((0.0,) * channels, (1.0,) * channels))
 
 

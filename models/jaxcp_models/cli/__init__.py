@@ -9,6 +9,7 @@ import typer
 from jaxcp import InputError
 from jaxcp_models.cli.generate import generate
 from jaxcp_models.cli.train import train
+from jaxcp_models.cli.vae import decode, encode
 
 app = typer.Typer(
     help="Video diffusion in JAX, split over any number of devices.",
@@ -18,7 +19,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.callback()(lambda: None)
-for command in (generate, train):
+for command in (generate, encode, decode, train):
     app.command()(command)
 
 

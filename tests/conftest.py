@@ -29,3 +29,13 @@ def tiny(tmp_path_factory):
         return write_model(tmp_path_factory.mktemp(model), model, layout)
 
     return folder
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The kinds of the networks that are loaded whole."""
+    from jaxcp_models.parts import Part
+
+    kinds, real = [], Part.load
+    monkeypatch.setattr(Part, "load", lambda part, *a, **k: kinds.append(part.config.kind) or real(part, *a, **k))
+    return kinds

@@ -20,12 +20,14 @@ def scheduler(shift):
     return AuthorsGrid(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=shift)
 
 
+def tokenizer(folder):
+    file = str(folder / "tokenizer/tokenizer.json")
+    return transformers.PreTrainedTokenizerFast(tokenizer_file=file, pad_token="<pad>")
+
+
 def components(folder, shift, dit=diffusers.WanTransformer3DModel):
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_file=str(folder / "tokenizer/tokenizer.json"), pad_token="<pad>"
-    )
     found = {
-        "tokenizer": tokenizer,
+        "tokenizer": tokenizer(folder),
         "text_encoder": transformers.UMT5EncoderModel.from_pretrained(folder / "text_encoder"),
         "vae": diffusers.AutoencoderKLWan.from_pretrained(folder / "vae"),
         "scheduler": scheduler(shift),

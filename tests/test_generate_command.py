@@ -35,6 +35,10 @@ def here(tmp_path, monkeypatch):
         ("ti2v", "--height 48", "use 32 or 64"),
         ("t2v", "--steps 0", "--steps is 0"),
         ("t2v", "--seed -1", "--seed is -1"),
+        ("t2v", "--seed 1,two", "cannot read --seed"),
+        ("t2v", "--prompts absent.txt", "not both"),
+        ("mochi", "--frames 9", "use 7 or 13"),
+        ("mochi", "--frames 7 --shift 3", "a grid of its own"),
         ("t2v", "--guidance nan", "--guidance is nan"),
         ("t2v", "--shift 0", "--shift is 0"),
         ("t2v", "--solver ddim", "unknown solver"),
@@ -95,6 +99,18 @@ def test_a_bad_size_for_a_published_model_is_refused_before_the_download(here, c
     monkeypatch.setattr(Repo, "open", lambda *_: pytest.fail("the hub was asked"))
     assert cli.run(["generate", "a fox", "-o", "out.mp4", "--model", "Wan-AI/Wan2.1-T2V-14B", "--frames", "80"]) == 2
     assert "use 77 or 81" in capsys.readouterr().err
+
+
+def test_a_file_of_prompts_and_several_seeds_share_one_load_and_one_compile(tiny, here, loads):
+    (here / "prompts.txt").write_text("a red fox\r\n\r\n  a blue cat \r\n", "utf-16")
+    args = ["generate", "--prompts=prompts.txt", "--seed=3,4", "-o", "v.npy", f"--model={tiny()}", "--devices=1"]
+    with compiles() as names:
+        assert cli.run([*args, *SMALL]) == 0
+    assert names.count("jit(predict)") <= 1
+    assert sorted(loads) == ["wan_dit", "wan_vae"]
+    assert sorted(path.name for path in here.glob("*.npy")) == [f"v-00{n}-seed{s}.npy" for n in (1, 2) for s in (3, 4)]
+    expected = jaxcp_models.load(tiny(), devices=1)("a blue cat", seed=4, **SIZE)
+    np.testing.assert_array_equal(np.load("v-002-seed4.npy"), expected)
 
 
 def test_a_failed_decode_keeps_the_latents_and_the_old_file(tiny, here, monkeypatch):

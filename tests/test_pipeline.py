@@ -13,7 +13,6 @@ import jaxcp
 import jaxcp_models
 from jaxcp_models import catalog, denoise, images, pipeline
 from jaxcp_models.checkpoints import open_checkpoint
-from jaxcp_models.parts import Part
 from jaxcp_models.request import Request
 from jaxcp_models.wan import constants
 from jaxcp_models.windows import plan_windows
@@ -43,14 +42,6 @@ def compiles():
         yield names
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
-
-
-@pytest.fixture
-def loads(monkeypatch):
-    """The kinds of the networks that are loaded whole."""
-    kinds, real = [], Part.load
-    monkeypatch.setattr(Part, "load", lambda part, *a, **k: kinds.append(part.config.kind) or real(part, *a, **k))
-    return kinds
 
 
 @pytest.mark.parametrize(

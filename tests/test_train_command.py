@@ -20,8 +20,8 @@ from jaxcp.training import Inputs
 from jaxcp_models import catalog, cli, denoise, media
 from jaxcp_models.checkpoints import open_checkpoint
 from jaxcp_models.patches import patchify
+from jaxcp_models.texts import read_caption
 from jaxcp_models.training import objective
-from jaxcp_models.training.captions import read_caption
 from jaxcp_models.training.clips import Clip, Source, batches, find_clips
 from jaxcp_models.training.dataset import Dataset
 from jaxcp_models.training.settings import Settings

@@ -1,23 +1,29 @@
 """`jaxcp generate`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import jaxcp
-from jaxcp_models import catalog, load, media, save_video
+from jaxcp_models import Pipeline, catalog, load, media, save_video
 from jaxcp_models.cli import options
 from jaxcp_models.cli.options import option
 from jaxcp_models.request import Request
+from jaxcp_models.texts import read_prompts
+from jaxcp_models.video import VideoStream
 from jaxcp_models.windows import plan_windows
+
+_TEXT_BATCH = 16  # well within what the text encoder's cache holds
 
 
 def generate(
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What the video shows.")],
+    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="What the video shows.")] = None,
+    *,
     out: Annotated[Path, option("A .mp4, .gif, .png or .npy file.", "OUT", "-o", "--out")],
     model: options.Model,
     preset: options.PresetName = None,
+    prompts: Annotated[Path | None, option("A file with a prompt on each line, for a video of each.", "F")] = None,
     negative: Annotated[str | None, option("What to steer away from.")] = None,
     frames: Annotated[int | None, option("How many frames.")] = None,
     height: Annotated[int | None, option("In pixels.")] = None,
@@ -29,7 +35,7 @@ def generate(
     solver: Annotated[str | None, option("The solver.", "unipc|euler|dpm++")] = None,
     guidance: Annotated[float | None, option("The guidance scale. 1 runs the prompt alone.")] = None,
     guidance_low: Annotated[float | None, option("The same for a low-noise expert.")] = None,
-    seed: Annotated[int, option("The noise's seed. Default: 0.")] = 0,
+    seed: Annotated[str, option("The noise's seed, or several, for a video of each. Default: 0.", "N,...")] = "0",
     noise: Annotated[str | None, option("The starting noise itself, [T, H, W, C].", "F.npy")] = None,
     teacache: Annotated[float, option("Skip similar steps, up to this drift. Approximate; 0 is off.")] = 0.0,
     teacache_ref_steps: Annotated[bool, option("TeaCache's longer warm-up.", None, "--teacache-ref-steps")] = False,
@@ -58,8 +64,10 @@ def generate(
 ) -> None:
     """Make a video from a prompt. What you leave out is as the model's authors set it."""
     asked = {name: value for name, value in locals().items() if name in Request.__dataclass_fields__}
-    asked |= {"prompt": [prompt, *then] if then else prompt, "timesteps": _numbers(timesteps), "lora": None}
+    asked |= {"timesteps": _numbers(timesteps, float, "--timesteps", "1000,750,500,250"), "lora": None}
     media.check_output(out)
+    jobs = _jobs(prompt, prompts, then or [], seed, out)
+    asked |= jobs[0][1]
     mesh = options.set_up_devices(devices, layout)
     if not Path(model).exists() and (known := catalog.published_as(model)):  # refuse before the download
         known = catalog.named(preset) if preset else known
@@ -80,7 +88,35 @@ def generate(
             keep_quantised=keep_quantised,
         )
         stream = pipe.stream(**asked)
-        media.check_output(out, stream.frames)
+        for path, _ in jobs:
+            media.check_output(path, stream.frames)
+    for index, (path, job) in enumerate(jobs):
+        if len(jobs) > 1 and index % _TEXT_BATCH == 0:  # one pass over the text encoder's weights serves several
+            pipe.encode_text([Request(**job).prompts[0] for _, job in jobs[index : index + _TEXT_BATCH]])
+        _save(pipe, pipe.stream(**asked | job) if index else stream, path)
+
+
+def _jobs(
+    prompt: str | None, file: Path | None, then: list[str], seed: str, out: Path
+) -> list[tuple[Path, dict[str, Any]]]:
+    """Each video's file, prompt and seed. Where there are several, the file's name says which it is."""
+    if (prompt is None) == (file is None):
+        raise jaxcp.InputError("give a PROMPT or a file of them with --prompts, but not both")
+    prompts = read_prompts(file) if file else [prompt]
+    seeds = list(dict.fromkeys(_numbers(seed, int, "--seed", "0,1,2") or [0]))
+    if min(seeds) < 0:
+        raise jaxcp.InputError(f"--seed is {min(seeds)}; use a whole number from 0 up")
+    return [
+        (
+            out.with_stem(out.stem + f"-{number:03}" * bool(file) + f"-seed{seed}" * (len(seeds) > 1)),
+            {"prompt": [text, *then] if then else text, "seed": seed},
+        )
+        for number, text in enumerate(prompts, 1)
+        for seed in seeds
+    ]
+
+
+def _save(pipe: Pipeline, stream: VideoStream, out: Path) -> None:
     try:
         save_video(stream, out)
     except BaseException:
@@ -91,8 +127,8 @@ def generate(
     jaxcp.note(f"wrote {out}")
 
 
-def _numbers(text: str | None) -> list[float] | None:
+def _numbers(text: str | None, kind: type, flag: str, example: str) -> list[Any] | None:
     try:
-        return None if text is None else [float(part) for part in text.strip("[] ").replace(",", " ").split()]
+        return None if text is None else [kind(part) for part in text.strip("[] ").replace(",", " ").split()]
     except ValueError:
-        raise jaxcp.InputError(f"cannot read --timesteps {text!r}; give numbers, as in 1000,750,500,250") from None
+        raise jaxcp.InputError(f"cannot read {flag} {text!r}; give numbers, as in {example}") from None

@@ -16,7 +16,7 @@ import numpy as np
 from jaxcp import InputError, note
 from jaxcp_models import images, media
 from jaxcp_models.presets import Preset
-from jaxcp_models.training.captions import read_caption
+from jaxcp_models.texts import read_caption
 from jaxcp_models.training.folder import MARKER
 from jaxcp_models.training.settings import Settings
 

@@ -1,4 +1,4 @@
-"""Captions, as editors and scripts save them."""
+"""Captions and files of prompts, as editors and scripts save them."""
 
 import codecs
 import re
@@ -17,24 +17,39 @@ _LARGEST = 2**20
 
 def read_caption(path: Path) -> str:
     """A file's text on one line. An error's message is what to say of the file after its name."""
+    return " ".join(_lines(path))
+
+
+def read_prompts(path: Path) -> list[str]:
+    """A prompt from each line that is not blank."""
+    try:
+        prompts = _lines(path)
+    except InputError as error:
+        raise InputError(f"{path} {error}; give a text file with a prompt on each line") from error
+    if not prompts:
+        raise InputError(f"{path} is empty; put a prompt on each line")
+    return prompts
+
+
+def _lines(path: Path) -> list[str]:
     try:
         with path.open("rb") as file:
             data = file.read(_LARGEST + 1)
     except OSError as error:
         raise InputError(f"cannot be read ({error.strerror})") from error
     if len(data) > _LARGEST or data.startswith((rb"{\rtf", b"version https://git-lfs")):
-        raise InputError("is not a plain-text caption")
+        raise InputError("is not plain text, or is over 1 MB")
     encoding = _encoding(data)
     try:
         text = data.decode(encoding).replace("\ufeff", "").rstrip("\x1a\0")
     except UnicodeDecodeError:
         text = "\0"
-    text = " ".join(unicodedata.normalize("NFC", text).split())
-    if re.search(r"[\0-\x1f]", text):
+    lines = [" ".join(line.split()) for line in re.split("[\r\n]", unicodedata.normalize("NFC", text))]
+    if re.search(r"[\0-\x1f]", "".join(lines)):
         raise InputError("is not in UTF-8 or UTF-16")
     if encoding == "cp1252":
         note(f"{path} is not in UTF-8, and is read as Windows-1252")
-    return text
+    return [line for line in lines if line]
 
 
 def _encoding(data: bytes) -> str:

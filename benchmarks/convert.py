@@ -51,8 +51,8 @@ def flush(folder: Path) -> None:
 
 
 def measure(label: str, command: list[object], result: Path) -> None:
-    """Print a command's time, and its peak anonymous memory, sampled every 5 ms."""
-    start, peak = time.perf_counter(), 0
+    """Print a command's wall time, its CPU time, and its peak anonymous memory, sampled every 5 ms."""
+    start, used, peak = time.perf_counter(), sum(os.times()[2:4]), 0
     with subprocess.Popen(list(map(str, command))) as process:
         while process.poll() is None:
             found = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
@@ -61,7 +61,8 @@ def measure(label: str, command: list[object], result: Path) -> None:
     if process.returncode:
         sys.exit(f"{label} failed")
     flush(result)
-    print(f"| {label} | {time.perf_counter() - start:.1f} s | {peak / 1e9:.2f} GB |", flush=True)
+    wall, used = time.perf_counter() - start, sum(os.times()[2:4]) - used
+    print(f"| {label} | {wall:.1f} s | {used:.1f} s | {peak / 1e9:.2f} GB |", flush=True)
 
 
 def main(scratch: Path) -> None:
@@ -74,8 +75,7 @@ def main(scratch: Path) -> None:
     measure("PyTorch to a store", [*convert, source, store], store)
     for label, command, read in (
         ("cp -r", ["cp", "-r", "--reflink=never", source, out], source),
-        ("PyTorch to a store, --dtype fp16", [*convert, source, out, "--dtype", "fp16"], source),
-        ("a store to diffusers", [*convert, store, out, "--to", "diffusers"], store),
+        ("a store to diffusers, --dtype fp16", [*convert, store, out, "--to", "diffusers", "--dtype", "fp16"], store),
         ("a store to the authors' files", [*convert, store, out, "--to", "original"], store),
     ):
         flush(read)

@@ -124,6 +124,7 @@ def test_mochis_own_download_borrows_a_text_encoder_and_a_tokenizer(tiny, tmp_pa
     models = {"genmo/mochi-1-preview": {"main": tiny("mochi")}, "google-t5/t5-small": {"main": tiny() / "tokenizer"}}
     with mock_hub.serve(models, tmp_path / "cache") as fetched:
         assert open_checkpoint(folder).parts["vae"].config.encoder is None
+        assert open_checkpoint(folder, vae=folder / "decoder.safetensors").parts["vae"].config.decoder
     assert sorted(fetched) == ["text_encoder/config.json", "text_encoder/model.safetensors", "tokenizer.json"]
     assert "so that of genmo/mochi-1-preview is used" in capsys.readouterr().err
 

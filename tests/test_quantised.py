@@ -15,6 +15,7 @@ from jaxcp.nn.quantised import FORMATS, QuantisedWeight
 from jaxcp_models.parts import Part
 from tests import toy
 from tests.formats import gguf_blocks, write_gguf
+from tests.h100 import compile_for, h100_mesh
 from tests.support import SHARDED, assert_close, mesh_of
 
 X = np.random.default_rng(0).normal(size=(5, 12)).astype(np.float32)
@@ -82,6 +83,18 @@ def test_gguf_that_mixes_formats_within_a_fused_and_stacked_weight(tmp_path):
     formats |= {"blocks.0.out.weight": "Q5_1", "blocks.1.out.weight": "F16", "patch.bias": "BF16"}
     values = write_gguf(tmp_path / "a.gguf", toy.arrays(256), formats)
     assert_loads_as(read(tmp_path / "a.gguf", 256), values, mesh_of(3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "Q4_K"])
+def test_on_an_h100_a_stack_is_expanded_a_layer_at_a_time(name):
+    (values, size, _), shape, like = FORMATS[name], (40, 13824), jax.ShapeDtypeStruct
+    codes, x = like((*shape, 5120 // values * size), np.uint8), like((256, 5120), ml_dtypes.bfloat16)
+    stack = QuantisedWeight(codes, like(shape, np.uint8), like(shape, np.float32), (name,), 5120, x.dtype)
+    compiled = compile_for(
+        h100_mesh(ulysses=1), lambda ws, x: jax.lax.map(lambda w: (x @ w[...].T).sum(1), ws), stack, x
+    )
+    assert compiled.memory_analysis().temp_size_in_bytes < 3 * 13824 * 5120 * 2
 
 
 def test_a_non_finite_scale_is_named(tmp_path):

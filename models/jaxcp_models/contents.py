@@ -63,7 +63,7 @@ def _tensors(found: Path | Repo) -> Tensors:
 
 def _network(found: Path | Repo, tensors: Tensors, settings: Settings, in_model: bool) -> tuple[str, Part] | None:
     """The one network in a file or folder, and its name. Only a model's config tells some DiTs from their shapes."""
-    repo = found if isinstance(found, Repo) else _alone(found)
+    repo = found if isinstance(found, Repo) else single_files.alone(found)
     store = Store.open(repo)
     for role, place in (item for family in catalog.FAMILIES for item in family.places.items()):
         if store and store.kinds.get(role) == place.kind.kind:
@@ -79,9 +79,3 @@ def _network(found: Path | Repo, tensors: Tensors, settings: Settings, in_model:
     if not tensors:
         raise InputError(f"{repo.name} holds no model, network or LoRA that jaxcp knows; check the path")
     return None
-
-
-def _alone(file: Path) -> Repo:
-    """A file as a folder that holds nothing else but its config."""
-    beside = ("config.json",) * file.with_name("config.json").is_file()
-    return Repo(str(file), (file.name, *beside), root=file.parent)

@@ -12,6 +12,7 @@ from jaxcp import InputError, note
 from jaxcp.checkpoint import Repo, Store, Tensors, read_tensors, rename
 from jaxcp_models.parts import Config, Part, Settings, under
 from jaxcp_models.runs import read_run
+from jaxcp_models.vae.find import find_vae
 
 Source = str | os.PathLike[str]
 LoraSpec = Source | tuple[Source, float] | tuple[Source, float, str]
@@ -150,7 +151,12 @@ def read_part(kind: type[Config], role: str, source: Source, settings: Settings)
         raise InputError(f"the store {found.name} holds no {kind.kind}; it has {', '.join(store.kinds.values())}")
     if isinstance(found, Repo):
         settings = found.json("config.json") or settings
-    return Part.read(kind, weights_in(found, role), settings)
+    tensors = weights_in(found, role)
+    if role == "vae" and not Part.is_kind(kind, tensors, settings):  # it may be in halves, whose names have no prefix
+        part = find_vae(found if isinstance(found, Repo) else alone(found))
+        if isinstance(part.config, kind):
+            return part
+    return Part.read(kind, tensors, settings)
 
 
 def weights_in(found: Path | Repo, role: str) -> Tensors:
@@ -162,6 +168,12 @@ def weights_in(found: Path | Repo, role: str) -> Tensors:
             tensors = under(prefix[0], tensors)
     renames = _LLAMA_CPP_T5 if "token_embd.weight" in tensors else ()
     return {rename(name, renames): x for name, x in tensors.items() if not re.fullmatch(_NOT_WEIGHTS, name)}
+
+
+def alone(file: Path) -> Repo:
+    """A file as a folder that holds nothing else but its config."""
+    beside = ("config.json",) * file.with_name("config.json").is_file()
+    return Repo(str(file), (file.name, *beside), root=file.parent)
 
 
 def one_set(repo: Repo) -> str | None:

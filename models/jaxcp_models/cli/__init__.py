@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import typer
 
 from jaxcp import InputError
+from jaxcp_models.cli.convert import convert
 from jaxcp_models.cli.generate import generate
 from jaxcp_models.cli.train import train
 from jaxcp_models.cli.vae import decode, encode
@@ -19,7 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.callback()(lambda: None)
-for command in (generate, encode, decode, train):
+for command in (generate, encode, decode, train, convert):
     app.command()(command)
 
 

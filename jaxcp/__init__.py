@@ -1,11 +1,12 @@
 """Context parallelism for video diffusion: one forward pass, on any mesh."""
 
 from jaxcp.files import atomic_path, check_writable
-from jaxcp.kernels.hardware import free_memory, matmul_precision, resolve_dtype
+from jaxcp.kernels.hardware import matmul_precision, resolve_dtype
 from jaxcp.messages import InputError, note, notes_held, progress
 from jaxcp.parallel import Split, all_to_all, auto_mesh, broadcast, describe_mesh, make_mesh, split
 from jaxcp.parallel.attention import attention, shard_attention
 from jaxcp.parallel.collectives import per_sample
+from jaxcp.parallel.hosts import free_memory, join_hosts
 from jaxcp.parallel.joint import joint_attention
 from jaxcp.parallel.spans import block_causal
 
@@ -21,6 +22,7 @@ __all__ = [
     "check_writable",
     "describe_mesh",
     "free_memory",
+    "join_hosts",
     "joint_attention",
     "make_mesh",
     "matmul_precision",

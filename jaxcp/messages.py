@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
+import jax
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
@@ -22,7 +23,7 @@ def note(message: str) -> None:
     """Print one line about a choice that was made for the user."""
     if (held := _held.get()) is not None:
         held.append(message)
-    else:
+    elif _speaks():
         print(f"jaxcp: {message}", file=sys.stderr, flush=True)
 
 
@@ -43,6 +44,11 @@ def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterat
     """Yield `items` under a progress bar. A log file gets the finished bar alone. Held notes hide it."""
     columns = TextColumn(f"{label:<12}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
     with Progress(
-        *columns, console=Console(stderr=True), redirect_stdout=False, disable=_held.get() is not None
+        *columns, console=Console(stderr=True), redirect_stdout=False, disable=_held.get() is not None or not _speaks()
     ) as bar:
         yield from bar.track(items, total=total)
+
+
+def _speaks() -> bool:
+    """Of several processes, the first speaks for all."""
+    return not jax.distributed.is_initialized() or jax.process_index() == 0

@@ -5,6 +5,7 @@ from pathlib import Path
 
 # Tests compile far more than they compute, so they skip most of LLVM's optimisation and keep what they compile.
 os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # or libtpu, where it is installed, looks for a cloud's metadata service
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(tempfile.gettempdir()) / "jaxcp-test-cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 

@@ -33,23 +33,36 @@ _CARD = {
 GIB = 2**30
 
 
+def _smaller(cores, memory, shared, threads):
+    sizes = {"core_count": cores, "device_memory_size": memory * GIB, "threads_per_core_limit": threads}
+    return sizes | {"shared_memory_per_block_optin": shared * 1024, "shared_memory_per_core": shared * 1024}
+
+
+# The name, the instruction set and the sizes that decide which kernels are chosen. The rest stay the H100's.
+_CARDS = {
+    "h100": ("NVIDIA H100 80GB HBM3", "major: 9 feature_extension: ACCELERATED_FEATURES", {}),
+    "rtx4090": ("NVIDIA GeForce RTX 4090", "major: 8 minor: 9", _smaller(128, 24, 99, 1536)),
+    "t4": ("Tesla T4", "major: 7 minor: 5", _smaller(40, 15, 64, 1024)),
+}
+
+
 @functools.cache
-def _devices():
-    figures = " ".join(f"{name}: {value}" for name, value in _CARD.items())
+def _devices(hosts, card):
+    name, capability, own = _CARDS[card]
+    figures = " ".join(f"{field}: {value}" for field, value in (_CARD | own).items())
     config = (
-        'platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" dnn_version_info { major: 9 minor: 10 } '
-        "gpu_device_info { cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES } "
-        f"{figures} }}"
+        f'platform_name: "CUDA" device_description_str: "{name}" dnn_version_info {{ major: 9 minor: 10 }} '
+        f"gpu_device_info {{ cuda_compute_capability {{ {capability} }} {figures} }}"
     )
-    return topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x8").devices
+    return topologies.get_topology_desc(card, "cuda", target_config=config, topology=f"1x{hosts}x8").devices
 
 
-def h100_mesh(**sizes):
-    """A mesh of up to 8 absent H100s; one with no arguments."""
+def h100_mesh(card="h100", **sizes):
+    """A mesh of absent H100s, or of another of `_CARDS`, 8 to a host; one with no arguments."""
     if not importlib.util.find_spec("jax_plugins") or not importlib.util.find_spec("jax_plugins.xla_cuda13"):
         unavailable("compiling for an H100 needs the `h100` extra")
     count = functools.reduce(int.__mul__, sizes.values(), 1)
-    return jaxcp.make_mesh(devices=_devices()[:count], **sizes)
+    return jaxcp.make_mesh(devices=_devices(-(-count // 8), card)[:count], **sizes)
 
 
 def on(mesh, tree):
@@ -62,11 +75,11 @@ def compile_for(mesh, fn, *args, **jit_options):
     """Compile `fn` for `mesh`. The arguments need only shapes and dtypes; those with a mesh of their own keep it."""
 
     def placed(x):
-        return x if getattr(getattr(x, "sharding", None), "mesh", None) == mesh else on(mesh, x)
+        return x if getattr(getattr(x, "sharding", None), "mesh", None) in (mesh, mesh.abstract_mesh) else on(mesh, x)
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         traced = jax.jit(fn, **jit_options).trace(*jax.tree.map(placed, args))
-        return traced.lower(lowering_platforms=("cuda",)).compile()
+        return traced.lower(lowering_platforms=("tpu" if mesh.devices.flat[0].platform == "tpu" else "cuda",)).compile()
 
 
 def peak_bytes(compiled):

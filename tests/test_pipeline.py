@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-import jaxcp
 import jaxcp_models
 from jaxcp_models import catalog, denoise, images, pipeline
 from jaxcp_models.checkpoints import open_checkpoint
@@ -72,9 +71,7 @@ def test_a_second_call_compiles_and_loads_nothing(tiny, loads, capsys):
 def test_when_memory_is_short_one_network_is_held_at_a_time(tiny, loads, monkeypatch):
     pipe, held = load(tiny("experts")), []
     expected = pipe("a red fox", **SIZE)
-    monkeypatch.setattr(pipeline.Pipeline, "_denoising_bytes", lambda *_: 2**60)
-    monkeypatch.setattr(jaxcp, "free_memory", lambda mesh: 2**22)
-    pipe = load(tiny("experts"))
+    pipe = load(tiny("experts"), memory=1e-6)
     gc.collect()
     others = {id(x) for x in jax.live_arrays()}
 
@@ -83,7 +80,7 @@ def test_when_memory_is_short_one_network_is_held_at_a_time(tiny, loads, monkeyp
 
     real = pipeline.decode_chunks
     monkeypatch.setattr(pipeline, "decode_chunks", lambda *args: count_dits() or real(*args))
-    np.testing.assert_array_equal(pipe("a red fox", **SIZE, callback=count_dits), expected)
+    assert_close(pipe("a red fox", **SIZE, callback=count_dits), expected, SHARDED)
     assert held == [1, 1, 1, 0]
 
 

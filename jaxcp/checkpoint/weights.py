@@ -19,9 +19,10 @@ from jaxcp.checkpoint.tensor import Tensor, Tensors, check_finite, not_finite
 from jaxcp.messages import InputError, progress
 from jaxcp.nn import Linear
 from jaxcp.nn.quantised import FORMATS, QuantisedWeight
-from jaxcp.parallel import shard_weights
+from jaxcp.parallel.hosts import put
 from jaxcp.parallel.mesh import STAGE
 from jaxcp.parallel.stage_weights import join_stages, layers_per_stage, per_stage
+from jaxcp.parallel.weights import ShardedWeight, shard_weights, to_host, weight_layout
 
 Model = TypeVar("Model", bound=nnx.Module)
 Placement = NamedSharding | None
@@ -44,14 +45,15 @@ def load_weights(
     lora: Lora = (),
     keep_quantised: bool = False,
     shard: bool = False,
+    offload: bool = False,
     staged: bool = False,
     label: str | None = None,
 ) -> Model:
     """Check `tensors` against an abstract `model`, then return the model with their values on every device.
 
     `lora` is merged there, and leaves the model's structure as it was. With `keep_quantised`, dense layers keep fp8 and
-    GGUF weights as the file has them, and `lora` becomes a low-rank branch of each. With `shard`, each other weight
-    is spread over the mesh as soon as it is whole. `label` names a progress bar.
+    GGUF weights as the file has them, and `lora` becomes a low-rank branch of each. With `shard`, weights are spread
+    over the mesh. With `offload` too, the shards of stacks go to pinned host memory. `label` names a progress bar.
     With `staged`, the devices of each `stage` get only their own run of every stack's layers.
     """
     table.check(tensors)
@@ -59,9 +61,20 @@ def load_weights(
     model = jax.tree.map(lambda leaf: leaf, model)  # a copy, so that the abstract model can be loaded again
     packed = _packed_layers(model, keys, tensors)
     params = list(nnx.to_flat_state(nnx.state(model, nnx.Param)))
+
+    def placed(value: Any, stacked: bool) -> Any:
+        if not shard or mesh is None:
+            return value
+        with jax.set_mesh(mesh):
+            return to_host(shard_weights(value)) if offload and stacked else shard_weights(value)
+
     for path, param in progress(params, label) if label else params:
-        like, dealt = param.get_value(), staged and keys[path][0].layer is not None
+        like, stacked = param.get_value(), keys[path][0].layer is not None
+        dealt = staged and stacked
         sharding = None if mesh is None else NamedSharding(mesh, PartitionSpec(*[STAGE] * dealt))
+        if shard and mesh is not None and path not in packed and not changes[path] and like.ndim == 2 + stacked:
+            param.set_value(placed(_load_shards(like, keys[path], tensors, mesh), stacked))
+            continue
         if path not in packed:
             value = _load_dense(like, keys[path], tensors, sharding)
         else:  # the device expands a weight far faster than NumPy does
@@ -69,14 +82,10 @@ def load_weights(
             if keep_quantised and all(change.down for change in changes[path]):
                 if lora:
                     weight.up, weight.down = _branch(like, keys[path], changes[path], sharding)
-                packed[path].weight = weight  # type: ignore[assignment]
+                packed[path].weight = placed(weight, stacked) if stacked else weight  # type: ignore[assignment]
                 continue
             value = _expand(weight)
-        value = _merged(value, changes[path], sharding)
-        if shard and mesh is not None:
-            with jax.set_mesh(mesh):
-                value = shard_weights(value)
-        param.set_value(value)
+        param.set_value(placed(_merged(value, changes[path], sharding), stacked))
     return model
 
 
@@ -129,7 +138,7 @@ def _upload(
         return value
 
     if keys[0].layer is None:
-        return jax.device_put(assemble(shape, keys), sharding)
+        return put(assemble(shape, keys), sharding)
     return _stack(shape, dtype, lambda layer: assemble(shape[1:], [k for k in keys if k.layer == layer]), sharding)
 
 
@@ -141,10 +150,10 @@ def _stack(shape: tuple[int, ...], dtype: Any, read: Callable[[int], np.ndarray]
     def run(indices: range, sharding: Placement) -> Array:
         layers = (read(index) if index < shape[0] else np.zeros(shape[1:], dtype) for index in indices)
         if len(indices) * math.prod(shape[1:]) * np.dtype(dtype).itemsize <= _HOST_BYTES:
-            return jax.device_put(np.stack(list(layers)), sharding)
+            return put(np.stack(list(layers)), sharding)
         stack = jnp.zeros((len(indices), *shape[1:]), dtype, device=sharding)
         for index, layer in enumerate(layers):
-            stack = _set_layer(stack, jax.device_put(layer, sharding), index).block_until_ready()
+            stack = _set_layer(stack, put(layer[None], sharding), index).block_until_ready()
         return stack
 
     return join_stages(shape, run, sharding.mesh) if _is_staged(sharding) else run(range(shape[0]), sharding)
@@ -160,6 +169,20 @@ def _load_dense(like: Any, keys: Sequence[Key], tensors: Tensors, sharding: Plac
         return tensors[key.name].checked(key.name, like.dtype).read()
 
     return _upload(like.shape, like.dtype, keys, read, sharding)
+
+
+def _load_shards(like: Any, keys: Sequence[Key], tensors: Tensors, mesh: Mesh) -> ShardedWeight:
+    """A matrix that is never whole on a device. This process takes only its own devices' columns from the file."""
+    (shape, sharding), columns = weight_layout(like.shape, mesh), like.shape[-1]
+    spans = [index[-1].indices(shape[-1]) for index in sharding.addressable_devices_indices_map(shape).values()]
+    start, end = min(min(spans)[0], columns), min(max(spans)[1], columns)
+
+    def read(key: Key) -> np.ndarray:
+        whole = tensors[key.name].reshape((math.prod(key.shape) // columns, columns))
+        own = Tensor((whole.shape[0], end - start), whole.dtype, lambda: whole.read()[:, start:end], whole.file)
+        return np.pad(own.checked(key.name, like.dtype).read(), [(0, 0), (start, shape[-1] - end)])
+
+    return ShardedWeight(_upload(shape, like.dtype, keys, read, sharding), columns, like.dtype)
 
 
 def _packed_layers(model: nnx.Module, keys: dict[Any, list[Key]], tensors: Tensors) -> dict[Any, Linear]:

@@ -15,7 +15,7 @@ from jaxcp.messages import InputError
 DTYPES = {"bf16": jnp.dtype(jnp.bfloat16), "fp16": jnp.dtype(jnp.float16), "fp32": jnp.dtype(jnp.float32)}
 
 # For cards that are compiled for but not attached, and so cannot be asked.
-_CAPABILITIES = {"B200": 10.0, "H[12]00": 9.0, "L4|RTX 40": 8.9, "A10|RTX 30": 8.0}
+_CAPABILITIES = {"B200": 10.0, "H[12]00": 9.0, "L4|RTX 40": 8.9, "A10|RTX 30": 8.0, "T4": 7.5}
 
 
 def platform() -> str:

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxcp.parallel.ring import SAVED
+from jaxcp.parallel.weights import fetch, is_away
 
 Layer = TypeVar("Layer", bound=nnx.Module)
 Carry = TypeVar("Carry")
@@ -24,13 +26,33 @@ class Stack(nnx.Module, Generic[Layer]):
     ) -> Any:
         """As `lax.scan`, with `step(layer, carry, x) -> (carry, y)`.
 
+        Weights that are sharded, or in host memory, are fetched while the layer before them runs.
+
         With `remat`, the backward pass runs each layer again, all but its self-attention, whose output is kept.
-        Sharded weights are then gathered again too, so no more than a layer of them is whole at any time.
+        Weights are then fetched as each pass needs them, so no more than a layer of them is whole at any time.
         """
+
+        def body(carry: Carry, pair: tuple[Layer, Any]) -> tuple[Carry, Any]:
+            return step(fetch(pair[0]), carry, pair[1])
+
         if remat:
-            step = jax.checkpoint(step, policy=jax.checkpoint_policies.save_only_these_names(SAVED), prevent_cse=False)
-        return jax.lax.scan(lambda carry, pair: step(pair[0], carry, pair[1]), carry, (self.layers, xs))
+            body = jax.checkpoint(body, policy=jax.checkpoint_policies.save_only_these_names(SAVED), prevent_cse=False)
+        elif is_away(self.layers):
+            return self._scan_ahead(step, carry, xs)
+        return jax.lax.scan(body, carry, (self.layers, xs))
 
     def map(self, fn: Callable[[Layer], Any]) -> Any:
         """`fn` of each layer, stacked. A backward pass runs it again, and so keeps no gathered weights."""
         return self.scan(lambda layer, carry, _: (carry, fn(layer)), None, remat=True)[1]
+
+    def _scan_ahead(self, step: Callable[[Layer, Carry, Any], tuple[Carry, Any]], carry: Carry, xs: Any) -> Any:
+        """Nothing in a turn of the loop waits for that turn's transfer, so the compiler can overlap the two."""
+
+        def body(state: tuple[Layer, Carry], pair: tuple[Any, Any]) -> tuple[tuple[Layer, Carry], Any]:
+            following = fetch(self.layers, pair[0])
+            carry, y = step(*state, pair[1])
+            return (following, carry), y
+
+        ahead = (jnp.arange(self.count) + 1) % self.count
+        (_, carry), ys = jax.lax.scan(body, (fetch(self.layers, 0), carry), (ahead, xs))
+        return carry, ys

@@ -1,8 +1,10 @@
 """Everything that crosses devices. Nothing outside this package calls a collective or `shard_map`."""
 
+from jaxcp.parallel.chunks import in_chunks
 from jaxcp.parallel.collectives import all_to_all, broadcast, shard_all_to_all, shard_broadcast
 from jaxcp.parallel.halo import shard_gather, shard_halo, shard_scatter
-from jaxcp.parallel.mesh import auto_mesh, describe_mesh, make_mesh
+from jaxcp.parallel.hosts import lost_a_peer, on_first_host, process_count, wait_for_hosts
+from jaxcp.parallel.mesh import auto_layout, auto_mesh, describe_mesh, devices_per_host, make_mesh
 from jaxcp.parallel.split import Split, split
 from jaxcp.parallel.stage_weights import per_stage
 from jaxcp.parallel.stages import KVCache, PatchPipeline, Stage
@@ -25,16 +27,22 @@ __all__ = [
     "SplitBy",
     "Stage",
     "all_to_all",
+    "auto_layout",
     "auto_mesh",
     "broadcast",
     "choose_split",
     "context_size",
     "depth_to_space",
     "describe_mesh",
+    "devices_per_host",
     "first_frame",
     "frame_attention",
+    "in_chunks",
+    "lost_a_peer",
     "make_mesh",
+    "on_first_host",
     "per_stage",
+    "process_count",
     "shard_all_to_all",
     "shard_broadcast",
     "shard_gather",
@@ -45,4 +53,5 @@ __all__ = [
     "split",
     "split_video",
     "time_attention",
+    "wait_for_hosts",
 ]

@@ -92,6 +92,7 @@ def shard_attention(
     elif ulysses and whole_keys:
         q, k, v = shard_all_to_all(q, ulysses, 2, 1), own_heads(k, ulysses), own_heads(v, ulysses)
     elif ulysses and q.shape == k.shape:
+        q, k = jax.lax.optimization_barrier((q, k))  # or the float32 arrays that made them both live until the stack
         q, k, v = shard_all_to_all(jnp.stack([q, k, v]), ulysses, 3, 2)
     elif ulysses:
         q, (k, v) = shard_all_to_all(q, ulysses, 2, 1), shard_all_to_all(jnp.stack([k, v]), ulysses, 3, 2)

@@ -1,5 +1,6 @@
 """The device mesh and its four axes."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -15,10 +16,17 @@ CONTEXT = (RING, ULYSSES)  # `ulysses` is innermost, so that its all-to-all stay
 Devices = int | Sequence[jax.Device] | None
 
 
+def _host(device: jax.Device) -> int:
+    """One machine's GPUs share a slice, even where each has a process of its own."""
+    return getattr(device, "slice_index", device.process_index) if device.platform == "gpu" else device.process_index
+
+
 def _devices(devices: Devices) -> list[jax.Device]:
     if devices is not None and not isinstance(devices, int):
         return list(np.ravel(np.asarray(devices)))
-    present = jax.devices()
+    present = sorted(jax.devices(), key=_host)
+    if jax.process_count() > 1 and devices not in (None, len(present)):
+        raise InputError(f"asked for {devices} devices, but the processes have {len(present)}; use all of them")
     if devices is not None and not 1 <= devices <= len(present):
         raise InputError(f"asked for {devices} devices, but this machine has {len(present)}; use 1 to {len(present)}")
     return present[:devices]
@@ -37,7 +45,7 @@ def make_mesh(*, devices: Devices = None, **sizes: int) -> Mesh:
     chosen = _devices(devices)
     shape = [(sizes or {ULYSSES: len(chosen)}).get(name, 1) for name in AXES]
     needed = math.prod(shape)
-    if needed > len(chosen) or (devices is not None and needed != len(chosen)):
+    if needed > len(chosen) or ((devices is not None or jax.process_count() > 1) and needed != len(chosen)):
         layout = ",".join(f"{name}={size}" for name, size in sizes.items())
         raise InputError(
             f"mesh {layout} needs {needed} devices, not {len(chosen)}; change the mesh or the device count"
@@ -46,11 +54,24 @@ def make_mesh(*, devices: Devices = None, **sizes: int) -> Mesh:
 
 
 def auto_mesh(*, heads: int, branches: int = 1, devices: Devices = None) -> Mesh:
-    """Lay devices out: guidance branches first, then the largest `ulysses` that divides the heads, the rest `ring`."""
+    """Lay devices out: guidance branches first, then the largest `ulysses` that divides the heads, the rest `ring`.
+
+    `ulysses` stays within a host.
+    """
     chosen = _devices(devices)
-    data = math.gcd(branches, len(chosen))
-    ulysses = math.gcd(heads, len(chosen) // data)
-    return make_mesh(devices=chosen, data=data, ulysses=ulysses, ring=len(chosen) // data // ulysses)
+    return make_mesh(devices=chosen, **auto_layout(heads, branches, len(chosen), devices_per_host(chosen)))
+
+
+def auto_layout(heads: int, branches: int, devices: int, per_host: int) -> dict[str, int]:
+    """The sizes that `auto_mesh` gives its axes, for devices that need not be there."""
+    data = math.gcd(branches, devices)
+    ulysses = math.gcd(heads, devices // data, per_host)
+    return {DATA: data, RING: devices // data // ulysses, ULYSSES: ulysses}
+
+
+def devices_per_host(devices: Sequence[jax.Device]) -> int:
+    """The longest run of neighbours into which `devices` divide without one that crosses hosts."""
+    return math.gcd(*(len(list(run)) for _, run in itertools.groupby(devices, _host)))
 
 
 def describe_mesh(mesh: Mesh) -> str:

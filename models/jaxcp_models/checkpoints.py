@@ -85,6 +85,7 @@ def open_checkpoint(
     found, decoder = parts["dit"].config, parts["vae"].config
     fitted = (found.dim, found.layers) == (chosen.dit.dim, chosen.dit.layers)  # TeaCache was fitted to one network
     sizes = {"dit": found, "time_stride": decoder.time_stride, "space_stride": decoder.space_stride}
+    sizes |= {"vae": decoder, "text": parts["text"].config}
     chosen = dataclasses.replace(chosen, **sizes, teacache=chosen.teacache if fitted or preset else None)
     return Checkpoint(chosen, model.family, parts, tokenizer)
 

@@ -42,6 +42,7 @@ class Denoiser:
     conditions: Conditions
     rng: np.random.Generator
     on_step: Callable[[Array], None]
+    passes: int = 1  # 2 runs the guidance branches one after the other, in half the memory
 
     def run(self, latents: Latents, load: Callable[[str], Any]) -> Latents:
         """`latents` is noise, but for the given frames. `load` fetches an expert, and may free the other to do so."""
@@ -73,14 +74,22 @@ class Denoiser:
             for state in jaxcp.progress(states, "denoise", len(rows)):
                 self.on_step(state.sample)
             return jax.block_until_ready(state)
-        fps, context = np.float32(request.fps), _context(dit, conditions.text, conditions.image)
-        skips = self._skips(dit, timesteps, context, lambda: state.sample)
+        branches = request.branches // self.passes
+        contexts = [_context(dit, text, conditions.image) for text in np.split(conditions.text, self.passes)]
+        skips = self._skips(dit, timesteps, contexts, lambda: state.sample)
         channels = jax.device_put(conditions.channels, jax.P())
-        residual = _no_residual(dit, state.sample, channels, request.branches) if request.teacache else None
-        static = {"branches": request.branches, "causal_block": request.block if request.causal else None}
+        residuals = [
+            _no_residual(dit, state.sample, channels, branches) if request.teacache else None for _ in contexts
+        ]
+        step = functools.partial(predict, branches=branches, causal_block=request.block if request.causal else None)
+        settings = np.float32(scale), np.float32(request.fps)
         for row, timestep, skip in jaxcp.progress(zip(rows, timesteps, skips, strict=True), "denoise", len(rows)):
             x = self._add_noise(state.sample, noised, level / 1000) if noised.any() else state.sample
-            v, residual = predict(dit, x, channels, timestep, context, np.float32(scale), fps, residual, skip, **static)
+            velocities = []
+            for turn, context in enumerate(contexts):
+                v, residuals[turn] = step(dit, x, channels, timestep, context, *settings, residuals[turn], skip)
+                velocities.append(v)
+            v = v if self.passes == 1 else _guide(velocities, np.float32(scale))
             previous, state = state, solver.step(state, v, self.window.schedule.index[row])
             previous.sample.block_until_ready()  # the bar stays honest, and the device is never left idle
             self.on_step(state.sample)
@@ -91,7 +100,7 @@ class Denoiser:
         noise[frames] = self.rng.standard_normal(noise[frames].shape, np.float32)
         return _mix(x, noise, np.float32(share * frames)[:, None, None, None])
 
-    def _skips(self, dit: Any, timesteps: np.ndarray, context: Any, latents: Callable[[], Array]) -> Iterator[bool]:
+    def _skips(self, dit: Any, timesteps: np.ndarray, contexts: Any, latents: Callable[[], Array]) -> Iterator[bool]:
         """TeaCache's decision for each row. Where it depends on the timesteps alone, all are made before the loop."""
         request, which = self.request, int(self.request.teacache_ref_steps)
         if not request.teacache:
@@ -99,7 +108,7 @@ class Denoiser:
             return
         rule = (self.preset.teacache or (sampling.TeaCache(), sampling.TeaCache(warmup=5, final=0)))[which]
         if watches_latents := hasattr(dit, "signal"):
-            signals = (_signal(dit, latents(), row, context, request.branches) for row in timesteps)
+            signals = (_signal(dit, latents(), row, contexts, request.branches // self.passes) for row in timesteps)
         else:
             signals = (_embed_time(dit, row[None], np.float32(request.fps))[which] for row in timesteps)
         skips, skipped = rule.skips(signals, len(timesteps), request.teacache), []
@@ -145,10 +154,15 @@ def _no_residual(dit: Any, latents: Array, channels: Array | None, branches: int
 
 
 @functools.partial(jax.jit, static_argnames="branches")
-def _signal(dit: Any, latents: Array, timestep: Array, context: Any, branches: int) -> Split:
+def _signal(dit: Any, latents: Array, timestep: Array, contexts: list[Any], branches: int) -> Split:
     x, cond, _ = _embed(dit, latents, None, branches, timestep)
     real = sampling.spread_branches(jnp.ones((branches, 1, 1)))
-    return dit.signal(x, cond, context).map(lambda signal: signal * real)
+    return x.like(jnp.concatenate([dit.signal(x, cond, context).array * real for context in contexts]))
+
+
+@jax.jit
+def _guide(velocities: list[Array], scale: Array) -> Array:
+    return sampling.guide(jnp.stack(velocities), scale)
 
 
 @jax.jit

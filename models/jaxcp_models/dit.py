@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
@@ -50,6 +51,15 @@ class MLP(nnx.Module):
 
     def __call__(self, x: Float[Array, "*batch i"]) -> Float[Array, "*batch o"]:
         return self.down(self.act(self.up(x).astype(jnp.float32)))
+
+
+def with_mlp_chunks(dit: DiT, chunks: int) -> DiT:
+    """The same weights, in a model whose blocks take so many turns over the tokens in their MLPs."""
+    dit = jax.tree.map(lambda leaf: leaf, dit)
+    for _, module in nnx.iter_modules(dit):
+        if hasattr(module, "mlp_chunks"):
+            module.mlp_chunks = chunks
+    return dit
 
 
 def stream_dtype(dtype: DTypeLike) -> DTypeLike:

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 import jaxcp
 from jaxcp_models.checkpoints import open_checkpoint
 from jaxcp_models.pipeline import Pipeline
+from jaxcp_models.planning.hardware import in_bytes
 from jaxcp_models.single_files import LoraSpec, Source, check_loras
 
 
@@ -22,6 +23,7 @@ def load(
     devices: int | None = None,
     dtype: DTypeLike | None = None,
     preset: str | None = None,
+    memory: float | None = None,
     lora: LoraSpec | Sequence[LoraSpec] | None = None,
     dit: Source | Sequence[Source] | None = None,
     vae: Source | None = None,
@@ -32,12 +34,14 @@ def load(
 
     Without a `mesh`, one is laid out over `devices`, or over all there are. `dtype` is "bf16", "fp16" or "fp32", and
     defaults to the fastest that the devices have. `preset` names the model where its files cannot.
+    `memory` is the GiB to stay within on each device, by default all that are free; 0 saves all that can be saved.
     `lora` serves every call that names none. `dit`, `vae` and `text_encoder` are files to use in place of the model's
     own, and `keep_quantised` leaves an fp8 or GGUF DiT small on the devices.
     """
     if mesh is not None:
         check_mesh(mesh, devices, stages=True)
     check_loras(lora)
+    limit = in_bytes(memory)
     flat = jaxcp.make_mesh(devices=devices if mesh is None else mesh.devices)
     with jax.set_mesh(flat):
         dtype = jaxcp.resolve_dtype(dtype)
@@ -45,7 +49,7 @@ def load(
     checkpoint = open_checkpoint(
         model, preset, dit=dit, vae=vae, text_encoder=text_encoder, keep_quantised=keep_quantised
     )
-    return Pipeline(checkpoint, mesh, list(flat.devices.flat), dtype, lora)
+    return Pipeline(checkpoint, mesh, list(flat.devices.flat), dtype, lora, limit)
 
 
 def keep_compiled_programs() -> None:

@@ -165,6 +165,7 @@ class Part(Generic[C]):
         label: str | None = None,
         *,
         shard: bool = False,
+        offload: bool = False,
         staged: bool = False,
     ) -> Any:
         """Stream the weights to the mesh's devices, merge the LoRAs there, and return the network."""
@@ -177,6 +178,7 @@ class Part(Generic[C]):
             lora=self.lora,
             keep_quantised=self.keep_quantised,
             shard=shard,
+            offload=offload,
             staged=staged,
             label=label,
         )

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,9 +15,13 @@ import jaxcp
 from jaxcp_models import images, media, pipefusion
 from jaxcp_models.checkpoints import Checkpoint
 from jaxcp_models.denoise import Conditions, Denoiser, Latents
+from jaxcp_models.dit import with_mlp_chunks
 from jaxcp_models.encoders.clip import encode_image
 from jaxcp_models.encoders.text import TextEncoder
 from jaxcp_models.parts import Part, abstract_model
+from jaxcp_models.planning import advice
+from jaxcp_models.planning.hardware import Hardware
+from jaxcp_models.planning.plan import Job, Plan, choose
 from jaxcp_models.request import Request
 from jaxcp_models.residency import Residency, size_of
 from jaxcp_models.single_files import as_list
@@ -39,10 +42,11 @@ class Pipeline:
         devices: Sequence[jax.Device],
         dtype: DTypeLike,
         lora: Any = None,
+        memory: int | None = None,
     ) -> None:
         self.preset, self.dtype = checkpoint.preset, np.dtype(dtype)
         self.latents: Latents | None = None  # as the VAE takes them, for as long as they are not decoded
-        self._mesh, self._residency = mesh, Residency()
+        self._mesh, self._residency = mesh, Residency(memory)
         self._base, self._lora = checkpoint, lora
         self._parts = checkpoint.with_loras(lora).parts
         self._flat = jaxcp.make_mesh(devices=devices)  # a VAE has one sample, so every device splits the clip
@@ -64,43 +68,58 @@ class Pipeline:
         asked = Request(prompt, **options)
         request = asked.resolve(self.preset)
         windows = plan_windows(request, self.preset)
-        mesh = self._choose_mesh(request.branches)
+        plan = self._plan(request, windows)
+        mesh = self._mesh or jaxcp.make_mesh(devices=self._flat.devices, **plan.mesh)
         pipefusion.check(request, self.preset, mesh)
         if pipefusion.is_staged(mesh):
             weights = self._parts["dit"].nbytes(self.dtype, mesh.shape["stage"])
             pipefusion.check_memory(
                 request, self.preset, windows, mesh, self.dtype, self._residency.room(mesh) - weights
             )
+        else:
+            advice.check(plan, strict=self._residency.limit is None)
         parts = self._parts if request.lora is None else self._base.with_loras(request.lora).parts
         asked.explain(self.preset)
         size, layout = f"{request.frames}x{request.height}x{request.width}", jaxcp.describe_mesh(mesh)
         jaxcp.note(
             f"{size} in {self.dtype}, {request.steps} steps; mesh: {layout} ({mesh.devices.flat[0].device_kind})"
         )
+        if plan.savings:
+            jaxcp.note(f"to save memory: {'; '.join(plan.savings)}")
         metadata = request.settings() | {"model": self.preset.name, "dtype": self.dtype.name, "mesh": layout}
         metadata["lora"] = [spec.label() for spec in as_list(self._lora if request.lora is None else request.lora)]
-        chunks = self._generate(parts, request, windows, mesh, callback)
+        chunks = advice.advised(self._generate(parts, request, windows, mesh, plan, callback), plan)
         return VideoStream(chunks, request.frames, request.fps, metadata)
 
     def network(self, name: str, mesh: Mesh | None = None) -> Any:
         """The "dit", "dit_low" or "vae" as a Flax module with its weights on `mesh`, to call under your own `jit`."""
-        return self._parts[name].load(mesh or self._choose_mesh(1), self.dtype)
+        mesh = mesh or self._mesh or jaxcp.auto_mesh(heads=self.preset.dit.heads, devices=self._flat.devices)
+        return self._parts[name].load(mesh, self.dtype)
 
     def encode_text(self, prompts: Sequence[str]) -> Float[np.ndarray, "prompts length dim"]:
         """The text encoder's output, padded with zeros as the DiT takes it."""
         features = self._text.encode(prompts, self._flat, self.dtype)
         return np.stack([np.pad(x, ((0, self.preset.dit.text_length - len(x)), (0, 0))) for x in features])
 
-    def _choose_mesh(self, branches: int) -> Mesh:
-        return self._mesh or jaxcp.auto_mesh(heads=self.preset.dit.heads, branches=branches, devices=self._flat.devices)
+    def _plan(self, request: Request, windows: list[Window]) -> Plan:
+        job = Job.of(request, self.preset, windows, self.dtype, self._parts["dit"].nbytes(self.dtype))
+        hardware = Hardware.of(self._flat, self._residency.room(self._flat))
+        if self._mesh and pipefusion.is_staged(self._mesh):  # it deals the blocks out by itself
+            return Plan(job, hardware, self._mesh.shape)
+        return choose(job, hardware, self._mesh and self._mesh.shape)
 
     def _generate(
-        self, parts: Mapping[str, Part], request: Request, windows: list[Window], mesh: Mesh, callback: Callback | None
+        self,
+        parts: Mapping[str, Part],
+        request: Request,
+        windows: list[Window],
+        mesh: Mesh,
+        plan: Plan,
+        callback: Callback | None,
     ) -> Iterator[Frames]:
         self.latents = None
         steps, count = sum(len(window.schedule.index) for window in windows), itertools.count(1)
-        text_layer = size_of(abstract_model(self._parts["text"].config)) // self._parts["text"].config.layers
-        self._residency.make_room(self._flat, 2 * text_layer)
+        self._residency.make_room(self._flat, plan.text_bytes)
         prompts = [*request.prompts, request.negative][: len(request.prompts) + request.branches - 1]
         text = dict(zip(prompts, self.encode_text(prompts), strict=True))
         tail = np.zeros((0, request.height, request.width, 3), np.float32)
@@ -120,14 +139,16 @@ class Pipeline:
         for index, window in enumerate(windows):
             rng = np.random.default_rng([request.seed, index])  # on the host, so no device or mesh can change it
             branches = np.stack([text[prompt] for prompt in (window.prompt, request.negative)[: request.branches]])
-            conditions = self._conditions(request, branches)
-            latents = self._start(request, window, rng, tail[len(tail) - window.history :])
-            load = functools.partial(self._get, parts, mesh=mesh, working=self._denoising_bytes(latents, request, mesh))
+            conditions = self._conditions(request, plan, branches)
+            latents = self._start(request, plan, window, rng, tail[len(tail) - window.history :])
+            load = functools.partial(self._dit, parts, request, mesh, plan)
             with jax.set_mesh(mesh):
-                latents = Denoiser(request, self.preset, window, conditions, rng, on_step).run(latents, load)
-            yield from remember(self._decode(request, window, latents))
+                latents = Denoiser(request, self.preset, window, conditions, rng, on_step, plan.passes).run(
+                    latents, load
+                )
+            yield from remember(self._decode(plan, window, latents))
 
-    def _conditions(self, request: Request, text: np.ndarray) -> Conditions:
+    def _conditions(self, request: Request, plan: Plan, text: np.ndarray) -> Conditions:
         if self.preset.image != "channels":
             return Conditions(text)
         picture, features = images.fit(request.image, request.height, request.width, self.preset), None
@@ -136,10 +157,12 @@ class Pipeline:
             features = encode_image(
                 clip, picture if self.preset.fit == "crop" else request.image, self._flat, self.dtype
             )
-        encode = functools.partial(self._encode, request)
+        encode = functools.partial(self._encode, plan)
         return Conditions(text, features, images.as_channels(picture, request.frames, encode, self.preset))
 
-    def _start(self, request: Request, window: Window, rng: np.random.Generator, history: Frames) -> Latents:
+    def _start(
+        self, request: Request, plan: Plan, window: Window, rng: np.random.Generator, history: Frames
+    ) -> Latents:
         """Noise, with the frames that are given in their places."""
         sides = (side // self.preset.space_stride for side in (request.height, request.width))
         latents = rng.standard_normal((len(window.given), *sides, self.preset.dit.out_channels), np.float32)
@@ -148,41 +171,41 @@ class Pipeline:
             latents[:length] = request.noise[window.start // self.preset.time_stride :][:length]
         fit = functools.partial(images.fit, height=request.height, width=request.width, preset=self.preset)
         if window.given[0]:
-            known = self._encode(request, [history if window.history else fit(request.image)[None]])
+            known = self._encode(plan, [history if window.history else fit(request.image)[None]])
             latents[: len(known)] = known
         if window.given[-1]:
-            latents[-1:] = self._encode(request, [fit(request.end_image)[None]])
+            latents[-1:] = self._encode(plan, [fit(request.end_image)[None]])
         return latents
 
-    def _encode(self, request: Request, frames: Iterable[Frames]) -> Latents:
-        return (np.concatenate(list(encode_chunks(self._vae(request), frames, self._flat))) - self._mean) / self._std
+    def _encode(self, plan: Plan, frames: Iterable[Frames]) -> Latents:
+        chunks = encode_chunks(self._vae(plan), frames, self._flat, None, self._chunk(plan))
+        return (np.concatenate(list(chunks)) - self._mean) / self._std
 
-    def _decode(self, request: Request, window: Window, latents: Latents) -> Iterator[Frames]:
+    def _decode(self, plan: Plan, window: Window, latents: Latents) -> Iterator[Frames]:
         self.latents = latents[: self.preset.latent_frames(window.end - window.start)] * self._std + self._mean
         at = window.start
-        for chunk in decode_chunks(self._vae(request), self.latents, self._flat):
+        for chunk in decode_chunks(self._vae(plan), self.latents, self._flat, None, self._chunk(plan)):
             if len(new := chunk[max(0, window.start + window.history - at) : max(0, window.end - at)]):
                 yield new
             at += len(chunk)
         self.latents = None
 
-    def _vae(self, request: Request) -> Any:
-        return self._get(
-            self._parts,
-            "vae",
-            self._flat,
-            6500 * request.height * request.width * self.dtype.itemsize // self._flat.size,
-        )
+    def _chunk(self, plan: Plan) -> int | None:
+        """Left to itself, the VAE goes by what is free."""
+        return None if self._residency.limit is None else plan.vae_pass[0]
 
-    def _denoising_bytes(self, latents: Latents, request: Request, mesh: Mesh) -> int:
-        dit = self.preset.dit
-        if pipefusion.is_staged(mesh):
-            return sum(pipefusion.working_bytes(request, dit, latents.shape, mesh, self.dtype))
-        tokens = request.branches * math.prod(latents.shape[:3]) // math.prod(dit.patch) // mesh.size
-        context = request.branches * dit.layers * 2 * dit.text_length * dit.dim
-        return 2 * (tokens * (dit.ffn_dim + 6 * dit.dim) + context) * self.dtype.itemsize
+    def _vae(self, plan: Plan) -> Any:
+        part = self._parts["vae"]
+        load = functools.partial(part.load, self._flat, self.dtype, "load vae")
+        return self._residency.get("vae", self._flat, None, load, part.nbytes(self.dtype), plan.vae_pass[1])
 
-    def _get(self, parts: Mapping[str, Part], name: str, mesh: Mesh, working: int) -> Any:
+    def _dit(self, parts: Mapping[str, Part], request: Request, mesh: Mesh, plan: Plan, name: str) -> Any:
         part, stages = parts[name], mesh.shape.get("stage", 1)
-        load = functools.partial(part.load, mesh, self.dtype, f"load {name}", staged=stages > 1)
-        return self._residency.get(name, mesh, part.lora_stamp, load, part.nbytes(self.dtype, stages), working)
+        where = {"shard": plan.weights != "whole", "offload": plan.weights == "offloaded", "staged": stages > 1}
+        load = functools.partial(part.load, mesh, self.dtype, f"load {name}", **where)
+        weights, working = plan.weight_bytes, plan.stages["denoise"] - plan.weight_bytes
+        if stages > 1:
+            weights = part.nbytes(self.dtype, stages)
+            working = sum(pipefusion.working_bytes(request, self.preset.dit, plan.job.grid, mesh, self.dtype))
+        dit = self._residency.get(name, mesh, (part.lora_stamp, plan.weights), load, weights, working, plan.host_bytes)
+        return with_mlp_chunks(dit, plan.mlp_chunks)

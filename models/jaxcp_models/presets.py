@@ -16,6 +16,8 @@ class Preset:
     name: str
     repos: tuple[str, ...] = ()
     dit: Any  # its config
+    vae: Any = None  # these two let a plan be made without the files
+    text: Any = None
     time_stride: int = 4  # of its VAE
     space_stride: int = 8
 

@@ -1,16 +1,22 @@
 """The `jaxcp` command."""
 
+import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 
 import typer
 
 from jaxcp import InputError
+from jaxcp.parallel import lost_a_peer, process_count, wait_for_hosts
 from jaxcp_models.cli.convert import convert
 from jaxcp_models.cli.generate import generate
+from jaxcp_models.cli.plan import plan
 from jaxcp_models.cli.train import train
 from jaxcp_models.cli.vae import decode, encode
+from jaxcp_models.planning.advice import ran_out_of_memory
+from jaxcp_models.planning.hardware import USABLE
 
 app = typer.Typer(
     help="Video diffusion in JAX, split over any number of devices.",
@@ -20,25 +26,48 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.callback()(lambda: None)
-for command in (generate, encode, decode, train, convert):
+for command in (generate, encode, decode, train, convert, plan):
     app.command()(command)
 
 
 def run(args: Sequence[str]) -> int:
     """Run a command line, and return its exit status: 2 after bad input, which gets one line."""
     try:
-        return app(list(args) or ["--help"], prog_name="jaxcp", standalone_mode=False) or 0
+        status = app(list(args) or ["--help"], prog_name="jaxcp", standalone_mode=False) or 0
+        if not status:
+            wait_for_hosts()  # so that none reports success before the first has written its files
+        return status
     except (KeyboardInterrupt, typer.Abort):
         return 130
     except Exception as error:
         usage = getattr(error, "format_message", None)  # typer does not export the class of its usage errors
-        if not (usage or isinstance(error, InputError | OSError)):
+        if usage or isinstance(error, InputError | OSError):
+            message, status = usage() if usage else str(error), 1 if isinstance(error, OSError) else 2
+        elif lost_a_peer(error):
+            message, status = "another process of this job has stopped; see its log, then start them all again", 1
+        elif ran_out_of_memory(error):
+            message, status = (
+                "out of memory; stop other programs on the devices, or use a smaller clip or more devices",
+                2,
+            )
+        else:
             raise
-        print("jaxcp: error:", *(usage() if usage else str(error)).split(), file=sys.stderr)
-        return 1 if isinstance(error, OSError) else 2
+        print("jaxcp: error:", *message.split(), file=sys.stderr, flush=True)
+        return status
 
 
 def main() -> None:
     """The entry point."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that partial files are removed
-    sys.exit(run(sys.argv[1:]))
+    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(USABLE)  # JAX would take only three quarters of a GPU
+    status = 1
+    try:
+        status = run(sys.argv[1:])
+    except BaseException:
+        if process_count() == 1:
+            raise
+        traceback.print_exc()
+    if status and process_count() > 1:
+        os._exit(status)  # JAX's own exit waits five minutes for the others, and they for this one
+    sys.exit(status)

@@ -1,14 +1,20 @@
 """`jaxcp generate`."""
 
+import collections
 from pathlib import Path
 from typing import Annotated, Any
 
+import jax
 import typer
 
 import jaxcp
-from jaxcp_models import Pipeline, catalog, load, media, save_video
+from jaxcp.parallel import on_first_host
+from jaxcp_models import Pipeline, catalog, load, media, pipefusion, save_video
 from jaxcp_models.cli import options
 from jaxcp_models.cli.options import option
+from jaxcp_models.planning import advice
+from jaxcp_models.planning.hardware import Hardware
+from jaxcp_models.planning.plan import Job, choose
 from jaxcp_models.request import Request
 from jaxcp_models.texts import read_prompts
 from jaxcp_models.video import VideoStream
@@ -58,21 +64,30 @@ def generate(
     keep_quantised: Annotated[
         bool, option("Leave an fp8 or GGUF DiT small on the devices.", None, "--keep-quantised")
     ] = False,
+    memory: options.Memory = None,
     dtype: options.Dtype = None,
     devices: options.Devices = None,
     layout: options.Layout = None,
+    coordinator: options.Coordinator = None,
+    num_processes: options.NumProcesses = None,
+    process_id: options.ProcessId = None,
 ) -> None:
     """Make a video from a prompt. What you leave out is as the model's authors set it."""
     asked = {name: value for name, value in locals().items() if name in Request.__dataclass_fields__}
     asked |= {"timesteps": _numbers(timesteps, float, "--timesteps", "1000,750,500,250"), "lora": None}
-    media.check_output(out)
     jobs = _jobs(prompt, prompts, then or [], seed, out)
     asked |= jobs[0][1]
+    jaxcp.join_hosts(coordinator, num_processes, process_id)
     mesh = options.set_up_devices(devices, layout)
+    _check_output(out)
     if not Path(model).exists() and (known := catalog.published_as(model)):  # refuse before the download
         known = catalog.named(preset) if preset else known
         request = Request(**asked).resolve(known)
-        media.check_output(out, plan_windows(request, known)[-1].end)
+        _check_output(out, (windows := plan_windows(request, known))[-1].end)
+        if memory is None and not keep_quantised and not (mesh and pipefusion.is_staged(mesh)):
+            hardware = Hardware.of(mesh or jaxcp.make_mesh(devices=devices))
+            job = Job.of(request, known, windows, jaxcp.resolve_dtype(dtype or hardware.dtype))
+            advice.refuse(choose(job, hardware, mesh and mesh.shape))
     with jaxcp.notes_held():
         options.mention_cpu_devices(devices, mesh)
         pipe = load(
@@ -81,6 +96,7 @@ def generate(
             devices=devices,
             dtype=dtype,
             preset=preset,
+            memory=memory,
             lora=lora,
             dit=dit,
             vae=vae,
@@ -89,11 +105,11 @@ def generate(
         )
         stream = pipe.stream(**asked)
         for path, _ in jobs:
-            media.check_output(path, stream.frames)
-    for index, (path, job) in enumerate(jobs):
+            _check_output(path, stream.frames)
+    for index, (path, own) in enumerate(jobs):
         if len(jobs) > 1 and index % _TEXT_BATCH == 0:  # one pass over the text encoder's weights serves several
-            pipe.encode_text([Request(**job).prompts[0] for _, job in jobs[index : index + _TEXT_BATCH]])
-        _save(pipe, pipe.stream(**asked | job) if index else stream, path)
+            pipe.encode_text([Request(**later).prompts[0] for _, later in jobs[index : index + _TEXT_BATCH]])
+        _save(pipe, pipe.stream(**asked | own) if index else stream, path)
 
 
 def _jobs(
@@ -116,7 +132,14 @@ def _jobs(
     ]
 
 
+def _check_output(path: Path, frames: int | None = None) -> None:
+    on_first_host(lambda: media.check_output(path, frames))
+
+
 def _save(pipe: Pipeline, stream: VideoStream, out: Path) -> None:
+    if jax.process_index():  # the others only take their part in the work
+        collections.deque(stream, maxlen=0)
+        return
     try:
         save_video(stream, out)
     except BaseException:

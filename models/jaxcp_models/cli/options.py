@@ -10,6 +10,7 @@ import typer
 from jax.sharding import Mesh
 
 import jaxcp
+from jaxcp.parallel import process_count
 
 Model = Annotated[str, typer.Option(metavar="ID|DIR", help="A hub id or a folder, PyTorch or converted.")]
 PresetName = Annotated[
@@ -25,6 +26,16 @@ Devices = Annotated[
 Layout = Annotated[
     str | None, typer.Option("--mesh", metavar="AXIS=N,...", help="Such as ring=2,ulysses=4. Default: chosen for you.")
 ]
+Memory = Annotated[
+    float | None,
+    typer.Option(metavar="GIB", help="Stay within so much of each device; 0 for the least. Default: all that is free."),
+]
+Coordinator = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT|auto", help="Several hosts: process 0's address. Default: a launcher's."),
+]
+NumProcesses = Annotated[int | None, typer.Option(help="Several hosts: how many processes there are.")]
+ProcessId = Annotated[int | None, typer.Option(help="Several hosts: which one this is, from 0.")]
 Loras = Annotated[
     list[str] | None,
     typer.Option(metavar="F[:STRENGTH][:high|low]", help="A LoRA, for one expert if so marked. Repeatable."),
@@ -46,13 +57,13 @@ def option(text: str, metavar: str | None = None, *names: str) -> Any:
 
 def set_up_devices(devices: int | None, layout: str | None) -> Mesh | None:
     """Make CPU devices if they are wanted, and return the mesh that `--mesh` names. Call it before any JAX work."""
-    sizes = _parse(layout) if layout is not None else None
+    sizes = parse_layout(layout) if layout is not None else None
     count = devices if devices is not None else math.prod(sizes.values()) if sizes else None
     if count is not None and count < 1 and not sizes:
         raise jaxcp.InputError(f"--devices is {count}; use a whole number from 1 up")
-    if count is not None and 1 < count <= _MOST_CPU_DEVICES:
+    if count is not None and 1 < (each := count // process_count()) <= _MOST_CPU_DEVICES:
         with contextlib.suppress(RuntimeError):  # JAX has started already, in a program that calls us
-            jax.config.update("jax_num_cpu_devices", count)
+            jax.config.update("jax_num_cpu_devices", each)
     mesh = jaxcp.make_mesh(devices=devices, **(sizes or {}))
     return mesh if sizes else None
 
@@ -63,7 +74,8 @@ def mention_cpu_devices(devices: int | None, mesh: Mesh | None) -> None:
         jaxcp.note(f"there is no accelerator, so {count} CPU devices share this machine's cores")
 
 
-def _parse(layout: str) -> dict[str, int]:
+def parse_layout(layout: str) -> dict[str, int]:
+    """The sizes that `--mesh` names."""
     pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*(\d{1,6})\s*", part) for part in layout.split(",")]
     sizes = {pair[1].lower(): int(pair[2]) for pair in pairs if pair}
     if len(sizes) != len(pairs):

@@ -56,6 +56,7 @@ class MochiConfig:
 
     kind: ClassVar[str] = "mochi_dit"
     image_dim: ClassVar[int] = 0
+    joint: ClassVar[bool] = True  # text and video share one attention, which takes more memory
 
     dim: int = 3072
     ffn_dim: int = 8192

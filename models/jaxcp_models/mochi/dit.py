@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 import jaxcp
 from jaxcp import Split, nn
+from jaxcp.parallel import in_chunks
 from jaxcp_models.dit import MLP, DiT, Tokens, embed_patches, like_tokens, sinusoid, split_heads, stream_dtype
 from jaxcp_models.patches import Grid
 
@@ -50,7 +51,7 @@ class Stream(nnx.Module):
         if hidden:
             self.proj = linear(config.dim, width)
             self.w1, self.w2 = linear(width, 2 * hidden, bias=False), linear(hidden, width, bias=False)
-        self.heads, self.updated = config.heads, bool(hidden)
+        self.heads, self.updated, self.mlp_chunks = config.heads, bool(hidden), 1
 
     def modulation(self, c: Tokens) -> list[Tokens]:
         """The scale and gate of attention, then of the MLP."""
@@ -67,8 +68,12 @@ class Stream(nnx.Module):
         """Add attention's result, then the MLP's. Each is normalised on its way in."""
         _, gate, mlp_scale, mlp_gate = self.modulation(c)
         x = x + (jnp.tanh(gate) * nn.rms_norm(self.proj(attended.reshape(*x.shape[:2], -1)))).astype(x.dtype)
-        gated, value = jnp.split(self.w1(_scaled(x, mlp_scale)).astype(jnp.float32), 2, -1)
-        return x + (jnp.tanh(mlp_gate) * nn.rms_norm(self.w2(jax.nn.silu(gated) * value))).astype(x.dtype)
+        mixed = in_chunks(self._mlp, _scaled(x, mlp_scale), self.mlp_chunks)
+        return x + (jnp.tanh(mlp_gate) * nn.rms_norm(mixed)).astype(x.dtype)
+
+    def _mlp(self, x: Tokens) -> Tokens:
+        gated, value = jnp.split(self.w1(x).astype(jnp.float32), 2, -1)
+        return self.w2(jax.nn.silu(gated) * value)
 
 
 class Block(nnx.Module):

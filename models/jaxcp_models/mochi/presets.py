@@ -4,7 +4,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcp.sampling import TeaCache
+from jaxcp_models.encoders.t5 import T5Config
 from jaxcp_models.mochi.config import MochiConfig
+from jaxcp_models.mochi.vae import MochiVAEConfig
 from jaxcp_models.presets import Preset
 
 # The TeaCache authors' fit (ali-vilab/TeaCache, Apache-2.0).
@@ -22,6 +24,8 @@ MOCHI = Preset(
     name="mochi-1",
     repos=("genmo/mochi-1-preview",),
     dit=MochiConfig(),
+    vae=MochiVAEConfig(),
+    text=T5Config(vocab=32128, shared_bias=True),
     time_stride=6,
     frames=163,
     height=480,

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxcp_models.presets import Preset
 from jaxcp_models.wan import constants
-from jaxcp_models.wan.presets import LARGE, SMALL
+from jaxcp_models.wan.presets import LARGE, SMALL, T2V
 
 # Skywork's negative prompt for the models without diffusion forcing (SkyworkAI/SkyReels-V2, generate_video.py).
 _NEGATIVE = (
@@ -35,6 +35,8 @@ def _preset(model: str) -> Preset:
         name=f"skyreels-v2-{model.lower()}",
         repos=(f"Skywork/SkyReels-V2-{model}",),
         dit=replace(dit, takes_fps=model.startswith("DF-1.3B")),
+        vae=T2V.vae,
+        text=T2V.text,
         fps=24,
         steps=30,
         fit="crop",

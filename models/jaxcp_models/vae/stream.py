@@ -15,6 +15,7 @@ from jaxcp.parallel import SplitBy, choose_split, context_size
 from jaxcp_models.vae.base import (
     VAE,
     State,
+    VAEConfig,
     check_latents,
     chunk_lengths,
     decode_step,
@@ -97,19 +98,25 @@ def plan(
     chunk: int | None = None,
 ) -> tuple[SplitBy, int, int]:
     """For a latent grid: the split, and the latent frames in the first chunk and in each later one."""
-    config = vae.config
+    free = free_memory(mesh) if chunk is None else 0
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         split = choose_split(split, frames, rows)
         if chunk is None:
-            by_time = context_size() if split == "time" else 1
             itemsize = min(leaf.dtype.itemsize for leaf in jax.tree.leaves(vae))
-            frame = (
-                rows * columns * config.space_stride**2 * config.values_per_pixel * itemsize * by_time / context_size()
-            )
-            fits = (0.75 * free_memory(mesh) / frame - _CACHED) / (_LIVE * config.time_stride)
-            share = int(max(1, min(fits, _LONGEST, default_chunk(config, rows, columns, split) // by_time)))
-            chunk = 2 ** (share.bit_length() - 1) * by_time  # coarse, so that free memory may drift between calls
+            chunk, _ = choose_chunk(vae.config, rows, columns, split, itemsize, free)
         return split, *chunk_lengths(chunk, frames, split)
+
+
+def choose_chunk(
+    config: VAEConfig, rows: int, columns: int, split: SplitBy, itemsize: int, free: int
+) -> tuple[int, int]:
+    """The latent frames of a chunk, where each device of the current mesh has `free` bytes; and the bytes it takes."""
+    by_time = context_size() if split == "time" else 1
+    frame = rows * columns * config.space_stride**2 * config.values_per_pixel * itemsize * by_time / context_size()
+    fits = (0.75 * free / frame - _CACHED) / (_LIVE * config.time_stride)
+    share = int(max(1, min(fits, _LONGEST, default_chunk(config, rows, columns, split) // by_time)))
+    share = 2 ** (share.bit_length() - 1)  # coarse, so that free memory may drift between calls
+    return share * by_time, int(frame * (_CACHED + _LIVE * config.time_stride * share))
 
 
 @functools.partial(jax.jit, static_argnames=("split", "last"), donate_argnames="state")

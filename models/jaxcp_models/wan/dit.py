@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 import jaxcp
 from jaxcp import Split, nn
-from jaxcp.parallel import KVCache
+from jaxcp.parallel import KVCache, in_chunks
 from jaxcp_models.dit import MLP, DiT, Tokens, embed_patches, like_tokens, sinusoid, split_heads
 from jaxcp_models.patches import Grid
 
@@ -109,7 +109,7 @@ class Block(nnx.Module):
         self.norm3 = nn.LayerNorm(config.dim, config.eps)
         self.cross_attn = CrossAttention(config, dtype, rngs)
         self.ffn = MLP((config.dim, config.ffn_dim, config.dim), jax.nn.gelu, dtype, rngs)
-        self.eps = config.eps
+        self.eps, self.mlp_chunks = config.eps, 1
 
     def __call__(self, tokens: Split, cond: Conditioning, context: Context, cache: KVCache | None = None) -> Split:
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = cond.per_token(cond.modulation + self.modulation[...])
@@ -117,7 +117,8 @@ class Block(nnx.Module):
         attended = self.self_attn(tokens.like(nn.layer_norm(x, self.eps) * (1 + scale) + shift), cond, cache)
         x = (x + gate * attended).astype(stream)
         x = x + self.cross_attn(tokens.like(self.norm3(x)), context)
-        x = x + ffn_gate * self.ffn(nn.layer_norm(x, self.eps) * (1 + ffn_scale) + ffn_shift)
+        normed = nn.layer_norm(x, self.eps) * (1 + ffn_scale) + ffn_shift
+        x = x + ffn_gate * in_chunks(self.ffn, normed, self.mlp_chunks)
         return tokens.like(x.astype(stream))
 
 

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from jaxcp_models.encoders.t5 import T5Config
 from jaxcp_models.presets import Preset
 from jaxcp_models.wan import constants
 from jaxcp_models.wan.config import WanConfig
+from jaxcp_models.wan.vae import WanVAEConfig
 
 SMALL = WanConfig()
 LARGE = WanConfig(dim=5120, ffn_dim=13824, heads=40, layers=40)
@@ -13,6 +15,8 @@ T2V = Preset(
     name="wan2.1-t2v-1.3b",
     repos=("Wan-AI/Wan2.1-T2V-1.3B",),
     dit=SMALL,
+    vae=WanVAEConfig(),
+    text=T5Config(),
     frames=81,
     height=480,
     width=832,
@@ -81,6 +85,7 @@ _TI2V = replace(
     name="wan2.2-ti2v-5b",
     repos=("Wan-AI/Wan2.2-TI2V-5B",),
     dit=WanConfig(dim=3072, ffn_dim=14336, heads=24, in_channels=48, out_channels=48),
+    vae=WanVAEConfig(dim=160, decoder_dim=256, channels=48, patch=2, shortcuts=True),
     space_stride=16,
     frames=121,
     height=704,

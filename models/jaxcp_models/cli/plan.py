@@ -1,0 +1,119 @@
+"""`jaxcp plan`."""
+
+import dataclasses
+import json
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import jaxcp
+from jaxcp_models import catalog
+from jaxcp_models.checkpoints import open_checkpoint
+from jaxcp_models.cli import options
+from jaxcp_models.cli.options import option
+from jaxcp_models.planning import advice, cost
+from jaxcp_models.planning.hardware import Hardware, in_bytes, in_gib
+from jaxcp_models.planning.plan import Job, Plan, choose
+from jaxcp_models.presets import Preset
+from jaxcp_models.request import Request
+from jaxcp_models.windows import plan_windows
+
+_SOURCES = {"all_to_all": "all-to-all", "ring": "ring", "weights": "gathered weights", "host": "from the host"}
+
+
+def plan(
+    model: Annotated[str | None, option("A hub id or a name from the catalog, or a folder.", "ID|DIR")] = None,
+    preset: options.PresetName = None,
+    hardware: Annotated[str | None, option("Such as t4:1, h100:8 or v6e:8. Default: this machine.", "NAME:N")] = None,
+    frames: Annotated[int | None, option("How many frames.")] = None,
+    height: Annotated[int | None, option("In pixels.")] = None,
+    width: Annotated[int | None, option("In pixels.")] = None,
+    steps: Annotated[int | None, option("Denoising steps.")] = None,
+    guidance: Annotated[float | None, option("The guidance scale. 1 runs the prompt alone.")] = None,
+    as_json: Annotated[bool, option("Print JSON, with sizes in bytes.", None, "--json")] = False,
+    memory: options.Memory = None,
+    dtype: options.Dtype = None,
+    devices: options.Devices = None,
+    layout: options.Layout = None,
+) -> None:
+    """Say whether a clip fits some hardware, and how it would be laid out. Downloads nothing."""
+    sizes, limit = options.parse_layout(layout) if layout is not None else None, in_bytes(memory)
+    with jaxcp.notes_held():
+        machine = _hardware(hardware, devices, layout, sizes)
+        machine = machine if limit is None else dataclasses.replace(machine, memory=limit)
+        known = _preset(model, preset)
+        asked = Request("", frames=frames, height=height, width=width, steps=steps, guidance=guidance)
+        request = asked.resolve(dataclasses.replace(known, image="none"))  # a picture's place is there all the same
+        windows = plan_windows(request, known)
+        job = Job.of(request, known, windows, machine.dtype if dtype is None else jaxcp.resolve_dtype(dtype))
+        report = _report(choose(job, machine, sizes), sum(len(window.schedule.index) for window in windows), request)
+    print(json.dumps(report, indent=2) if as_json else _as_text(report))
+
+
+def _hardware(name: str | None, devices: int | None, layout: str | None, sizes: dict[str, int] | None) -> Hardware:
+    if sizes and (set(sizes) - {"data", "stage", "ring", "ulysses"} or sizes.get("stage", 1) > 1):
+        raise jaxcp.InputError(f"cannot plan for --mesh {layout}; use the axes data, ring and ulysses")
+    if name is None:
+        return Hardware.of(options.set_up_devices(devices, layout) or jaxcp.make_mesh(devices=devices))
+    counts = [count for count in (devices, math.prod(sizes.values()) if sizes else None) if count is not None]
+    found = Hardware.named(f"{name}:{counts[0]}" if counts and ":" not in name else name)
+    if wrong := [count for count in counts if count != found.count]:
+        raise jaxcp.InputError(f"{found} is not {wrong[0]} devices; change --hardware, --devices or --mesh")
+    return found
+
+
+def _preset(model: str | None, name: str | None) -> Preset:
+    if model is not None and Path(model).expanduser().exists():
+        return open_checkpoint(model, name).preset
+    known = (
+        catalog.named(name) if name else catalog.published_as(model or "") or catalog.PRESETS.get(str(model).lower())
+    )
+    if known is None:
+        cause = "no model is named" if model is None else f"{model} is neither a folder nor in the catalog"
+        raise jaxcp.InputError(f"{cause}; give --model or --preset one of {', '.join(catalog.PRESETS)}")
+    return known
+
+
+def _report(plan: Plan, steps: int, request: Request) -> dict[str, Any]:
+    job, hardware, seconds = plan.job, plan.hardware, cost.step_seconds(plan)
+    return {
+        "version": 1,
+        "model": job.preset.name,
+        "frames": request.frames,
+        "height": job.height,
+        "width": job.width,
+        "tokens": job.tokens,
+        "dtype": job.dtype.name,
+        "hardware": str(hardware),
+        "fits": plan.fits,
+        "mesh": {axis: plan.mesh.get(axis, 1) for axis in ("data", "stage", "ring", "ulysses")},
+        "savings": plan.savings,
+        "peak_bytes_per_device": plan.peak,
+        "usable_bytes_per_device": hardware.memory,
+        "stage_bytes_per_device": plan.stages,
+        "pinned_bytes_per_host": plan.host_bytes,
+        "moved_bytes_per_step": cost.bytes_moved(plan),
+        "steps": steps,
+        "estimated_seconds_per_step": seconds,
+        "would_fit": [] if plan.fits else advice.remedies(job, hardware),
+    }
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    seconds, steps = report["estimated_seconds_per_step"], report["steps"]
+    moved = [f"{in_gib(size)} {_SOURCES[kind]}" for kind, size in report["moved_bytes_per_step"].items() if size]
+    rows = {
+        "model": "{model}, {frames}x{height}x{width} ({tokens:,} tokens), {dtype}".format(**report),
+        "hardware": f"{report['hardware']}, {in_gib(report['usable_bytes_per_device'])} usable on each device",
+        "mesh": ",".join(f"{axis}={size}" for axis, size in report["mesh"].items() if size > 1) or "one device",
+        "savings": "; ".join(report["savings"]),
+        **{stage: f"{in_gib(size)} a device" for stage, size in report["stage_bytes_per_device"].items()},
+        "host": f"{in_gib(size)} of pinned memory" if (size := report["pinned_bytes_per_host"]) else "",
+        "moved": f"to each device in a step: {', '.join(moved)}" if moved else "nothing",
+        "time": "no estimate for this hardware"
+        if seconds is None
+        else f"estimate, not measured: {seconds:.3g} s a step, {seconds * steps / 60:.1f} min for {steps} steps",
+        "fits": "yes" if report["fits"] else "no",
+        "would fit": "; or ".join(report["would_fit"]) or "a smaller model" * (not report["fits"]),
+    }
+    return "\n".join(f"{name:<10} {text}" for name, text in rows.items() if text)

@@ -1,0 +1,58 @@
+"""What a DiT's sizes are, read off its abstract model, so that no formula knows a family."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+
+import jaxcp
+from jaxcp import nn
+from jaxcp_models.parts import abstract_model
+from jaxcp_models.residency import size_of
+
+_GRID = (7, 11, 13)  # no other axis has its 1001 tokens
+
+
+class Sizes(NamedTuple):
+    """In bytes, unless they say otherwise."""
+
+    weights: int
+    stacked: int  # those of them that are in a stack, and so may wait in host memory
+    largest: int  # the largest array
+    parameters: int  # a count
+    lora_parameters: int  # a count, at rank 1
+    context: int  # of one branch
+    per_token: int  # what every block knows of each token, such as its rotation
+    mlp_width: int  # the values of a token that an MLP holds
+
+
+@functools.cache
+def sizes_of(config: Any, dtype: np.dtype) -> Sizes:
+    """Traces the model's small steps once, and allocates nothing."""
+    dit, tokens = abstract_model(config, dtype), math.prod(_GRID)
+    stacks = [node for _, node in nnx.iter_modules(dit) if isinstance(node, nn.Stack)]
+    dense = [x.weight.shape for stack in stacks for _, x in nnx.iter_modules(stack) if isinstance(x, nn.Linear)]
+    gated = any(shape[1:] == (2 * config.ffn_dim, config.dim) for shape in dense)
+
+    def prepare(dit: Any) -> tuple[Any, Any]:
+        zeros = functools.partial(jax.numpy.zeros, dtype=np.float32)
+        patches = jaxcp.split(zeros((1, tokens, config.in_channels * math.prod(config.patch))), 1)
+        image = zeros((1, 257, config.image_dim)) if config.image_dim else None
+        context = dit.context(zeros((1, config.text_length, config.text_dim)), image)
+        return context, dit.embed(patches, _GRID, zeros(1))[1]
+
+    with jax.set_mesh(None):
+        context, conditioning = jax.eval_shape(prepare, dit)
+    return Sizes(
+        weights=size_of(dit),
+        stacked=size_of(stacks),
+        largest=max(map(size_of, jax.tree.leaves(dit))),
+        parameters=sum(x.size for x in jax.tree.leaves(dit)),
+        lora_parameters=sum(layers * (outputs + inputs) for layers, outputs, inputs in dense),
+        context=size_of(context),
+        per_token=size_of([x for x in jax.tree.leaves(conditioning) if tokens in x.shape]) // tokens,
+        mlp_width=config.ffn_dim * (3 if gated else 1),
+    )

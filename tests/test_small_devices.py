@@ -1,0 +1,101 @@
+"""Every way of saving memory gives the same numbers."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcp
+from jaxcp.checkpoint import Tensor
+from jaxcp.parallel import in_chunks
+from jaxcp_models import cli, denoise, load
+from jaxcp_models.dit import with_mlp_chunks
+from tests import tiny as tiny_models
+from tests.support import SHARDED, assert_close, collectives, mesh_of
+from tests.test_pipeline import SIZE
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(("layout", "tokens"), [(1, 10), ("data=2,ring=3", 17), (8, 3)])
+def test_chunks_change_no_value_or_gradient_and_move_nothing(layout, tokens):
+    rng = np.random.default_rng(0)
+    x, weight = rng.standard_normal((2, tokens, 5), np.float32), rng.standard_normal((5, 7), np.float32)
+
+    def forward(x, weight, chunks):
+        return x.map(lambda x: in_chunks(lambda x: jnp.tanh(x @ weight), x, chunks))
+
+    def results(x, weight, chunks):
+        def whole(x, weight):
+            out = forward(jaxcp.split(jaxcp.split(x, 0, over="data").array, 1), weight, chunks)
+            return jaxcp.Split(out.gather(), 0, 2).gather()
+
+        out, pull = jax.vjp(whole, x, weight)
+        return out, pull(out)
+
+    with jax.set_mesh(mesh_of(layout)):
+        assert_close(*(jax.jit(results, static_argnums=2)(x, weight, chunks) for chunks in (4, 1)), SHARDED)
+        assert not collectives(jax.jit(forward, static_argnums=2).lower(jaxcp.split(x, 1), weight, 4).compile())
+
+
+@pytest.mark.parametrize(
+    ("layout", "offload"), [(1, True), ("ring=5", False), slow("data=2,ulysses=3", True), exhaustive(8, True)]
+)
+def test_sharded_and_offloaded_weights_give_the_same_velocity(layout, offload):
+    part, rng = tiny_models.random_part(tiny_models.DIT), np.random.default_rng(0)
+    inputs = rng.standard_normal((1, 3, 4, 6, 16), np.float32), np.float32([500]), rng.standard_normal((1, 7, 16))
+
+    def run(layout, chunks=1, **where):
+        dit = with_mlp_chunks(part.load(mesh_of(layout), np.float32, **where), chunks)
+        with jax.set_mesh(mesh_of(layout)):
+            return dit, jax.jit(type(dit).__call__)(dit, *inputs)
+
+    dit, velocity = run(layout, 4, shard=True, offload=offload)
+    assert_close(velocity, run(1)[1], SHARDED)
+    array = dit.blocks.layers.ffn.up.weight.get_value().array
+    assert array.addressable_data(0).shape == (2, 64, -(-48 // mesh_of(layout).size))
+    assert array.sharding.memory_kind == ("pinned_host" if offload else "device")
+
+
+def test_a_weight_that_is_not_finite_is_refused_when_sharded_too():
+    part = tiny_models.random_part(tiny_models.DIT)
+    bad = part.tensors["blocks.1.ffn.0.weight"].read().copy()
+    bad[3, 47] = np.nan
+    part = dataclasses.replace(part, tensors={**part.tensors, "blocks.1.ffn.0.weight": Tensor.of(bad)})
+    with pytest.raises(jaxcp.InputError, match=r"blocks\.1\.ffn\.0\.weight holds non-finite"):
+        part.load(mesh_of(5), np.float32, shard=True)
+
+
+@pytest.mark.parametrize(
+    ("model", "devices", "options"),
+    [
+        ("t2v", 1, {}),
+        slow("mochi", 2, {"frames": 7, "steps": 4, "teacache": 1e9}),
+        exhaustive("t2v", 4, {"steps": 5, "teacache": 1e9}),
+        exhaustive("experts", 3, {}),
+        exhaustive("i2v", 2, {"image": np.zeros((32, 32, 3), np.uint8)}),
+    ],
+)
+def test_the_least_memory_gives_the_same_video(tiny, capsys, model, devices, options):
+    expected = load(tiny(model), devices=1)("a red fox", **SIZE | options)
+    assert "to save memory" not in capsys.readouterr().err
+    assert_close(load(tiny(model), devices=devices, memory=0)("a red fox", **SIZE | options), expected, SHARDED)
+    assert "from host memory; guidance branches in turn; MLP in 8 chunks" in capsys.readouterr().err
+
+
+def test_running_out_of_memory_ends_in_advice(tiny, tmp_path, monkeypatch, capsys):
+    def fail(*args, **options):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 123 bytes.")
+
+    monkeypatch.setattr(denoise, "predict", fail)
+    flags = [f"--{name}={value}" for name, value in SIZE.items()]
+    assert (
+        cli.run(["generate", "a fox", "-o", str(tmp_path / "a.npy"), f"--model={tiny()}", "--devices=1", *flags]) == 2
+    )
+    line = capsys.readouterr().err.splitlines()[-1]
+    assert line.startswith("jaxcp: error: out of memory") and "--dtype bf16" in line
+    assert not list(tmp_path.iterdir())

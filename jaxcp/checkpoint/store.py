@@ -148,7 +148,7 @@ def _write(folder: Path, tensors: Tensors) -> None:
                 chunks = [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)] * len(values[batch])
                 commits = await super().serialize([np.asarray(t.read()) for t in values[batch]], infos[batch], chunks)
                 while commits:  # a commit holds on to its arrays
-                    commits.pop().result()  # type: ignore[attr-defined]
+                    commits.pop().result()
             return []
 
     alone = ocp.options.MultiprocessingOptions(active_processes={0})  # in a cluster, the others do not take part

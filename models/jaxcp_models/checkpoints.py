@@ -57,7 +57,9 @@ def open_checkpoint(
     The model is the `preset` given, else what its id, its metadata, its config files or its shapes say.
     """
     asked, dits = (catalog.named(preset), "--preset") if preset else None, single_files.as_list(dit)
-    repo, trained, loras = Repo.open(source), {}, []
+    repo = Repo.open(source)
+    trained: dict[str, Path] = {}
+    loras: list[tuple[str, Path]] = []
     for _ in range(16):  # a run may have started from another run
         if not (run := read_run(repo)):
             break

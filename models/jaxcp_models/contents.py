@@ -51,7 +51,8 @@ def open_contents(source: Source, model: Source | None, preset: str | None, **fi
     role = network[0] if network else "dit"
     if role not in _OPTIONS or files.get(_OPTIONS[role]):
         raise InputError(f"{spec.source} cannot take the place of the model's {role} here; convert it on its own")
-    whole = open_checkpoint(model, preset, **files | {_OPTIONS[role]: source})
+    files[_OPTIONS[role]] = source
+    whole = open_checkpoint(model, preset, **files)
     return Contents(whole.parts, whole, spec.role("dit_low" in whole.parts) if role == "dit" else role)
 
 

@@ -93,7 +93,7 @@ def _plan_export(found: Contents, path: Path, layout: Layout, dtype: np.dtype | 
     if one_file and len(files.weights) > 1:
         raise InputError(f"two experts do not go in the one file {path.name}; give a folder instead")
     if one_file:
-        return files.weights, lambda weights: write_safetensors(path, *weights.values())  # type: ignore[arg-type]
+        return files.weights, lambda weights: write_safetensors(path, *weights.values())
     return files.weights, lambda weights: dataclasses.replace(files, weights=weights).write(path)
 
 

@@ -95,7 +95,7 @@ def _write_shards(path: Path, tensors: Tensors) -> None:
         shards[-1][name], size = tensor, size + tensor.nbytes
     if len(shards) == 1:
         return write_safetensors(path, tensors)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         write_safetensors(file := path.with_stem(f"{path.stem}-{number:05}-of-{len(shards):05}"), shard)
         weight_map |= dict.fromkeys(shard, file.name)

@@ -60,9 +60,13 @@ class Config(Protocol):
 C = TypeVar("C", bound=Config)
 
 
-@functools.cache
 def abstract_model(config: Config, dtype: DTypeLike = np.float32) -> Any:
     """The network's shapes, with nothing allocated. It is shared: do not change it."""
+    return _abstract_model(config, np.dtype(dtype))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _abstract_model(config: Config, dtype: np.dtype) -> Any:
     return abstract(lambda rngs: config.build(dtype, rngs))
 
 

@@ -60,7 +60,7 @@ class Spec(NamedTuple):
         strengths = [_number(extra) for extra in extras if extra not in experts]
         if max(len(experts), len(strengths)) > 1 or not all(abs(strength) < 1e30 for strength in strengths):
             raise InputError(f"cannot read {given!r}; write a file that exists, then perhaps :STRENGTH, :high or :low")
-        return cls(source, *strengths or [None], *experts)  # type: ignore[arg-type]
+        return cls(source, next(iter(strengths), None), next(iter(experts), None))
 
     def label(self) -> str:
         """The spec without its folders, for a video's metadata."""
@@ -153,9 +153,9 @@ def read_part(kind: type[Config], role: str, source: Source, settings: Settings)
         settings = found.json("config.json") or settings
     tensors = weights_in(found, role)
     if role == "vae" and not Part.is_kind(kind, tensors, settings):  # it may be in halves, whose names have no prefix
-        part = find_vae(found if isinstance(found, Repo) else alone(found))
-        if isinstance(part.config, kind):
-            return part
+        vae = find_vae(found if isinstance(found, Repo) else alone(found))
+        if isinstance(vae.config, kind):
+            return vae
     return Part.read(kind, tensors, settings)
 
 

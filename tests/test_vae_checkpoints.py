@@ -127,6 +127,20 @@ def test_wan22_matches_diffusers(tmp_path, devices, split, chunk):
         assert_close(result, channels_last(expected)[0], ORACLE)
 
 
+@exhaustive
+def test_wans_decoder_errs_in_bf16_no_more_than_diffusers_does(tmp_path):
+    from diffusers import AutoencoderKLWan
+
+    (peer := randomised(AutoencoderKLWan(base_dim=16, z_dim=4, num_res_blocks=1))).save_pretrained(tmp_path)
+    latents, mesh = torch.randn(1, 4, 2, 3, 3), mesh_of(1)
+    exact = channels_last(peer.decode(latents).sample)[0]
+    theirs = channels_last(peer.bfloat16().decode(latents.bfloat16()).sample.float())[0]
+    vae = find_vae(Repo.open(tmp_path)).load(mesh, jaxcp.resolve_dtype("bf16"))
+    (ours,) = decode_chunks(vae, channels_last(latents)[0], mesh)
+    print(ratio := np.linalg.norm(ours - exact) / np.linalg.norm(theirs - exact))
+    assert ratio <= 1.25
+
+
 @slow
 def test_mochis_encoder_matches_diffusers_from_its_layout(tmp_path):
     from diffusers import AutoencoderKLMochi
@@ -206,4 +220,5 @@ def test_the_real_sd_vae_round_trips_a_photograph_as_diffusers_does():
     for devices in (1, 7):
         latents, result = round_trip(part, photo, devices)
         assert_close((latents, result), expected, ORACLE)
-        assert np.abs(np.asarray(result) - expected[1]).max() < 1e-4
+        print(devices, error := np.abs(np.asarray(result) - expected[1]).max())
+        assert error < 1e-4

@@ -112,8 +112,8 @@ def gradients(family, way, layout, split, chunk):
             for family, way in itertools.product(LENGTHS, WAYS)
             for rest in [(3, "time", None), (7, "height", None), ("ring=2,ulysses=4", "time", 3), (2, "height", 2)]
         ),
-        quick=[("mochi", "decode", 3, "time", None)],
         slow=[
+            ("mochi", "decode", 2, "height", 2),
             ("wan", "decode", 7, "height", None),
             ("mochi", "moments", 3, "time", None),
             ("pyramid_flow", "moments", 7, "height", None),
@@ -166,6 +166,8 @@ def test_frames_may_come_in_pieces_of_any_size():
         encode([video[0, :1], video[0, 1:, :8]])
     with pytest.raises(jaxcp.InputError, match="more than the 1 frames"):
         encode([video[0]], length=1)
+    with pytest.raises(jaxcp.InputError, match="uint8 pixels"):
+        encode(video[0].astype(np.uint8))
 
 
 def test_the_chunk_follows_the_memory_and_the_split_follows_the_shape(monkeypatch):

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float
 
@@ -17,6 +18,7 @@ from jaxcp_models.parts import Config
 CHUNK_PIXELS = 2**22  # enough to fill a GPU: 4 frames at 720p, 8 at 480p
 
 State = tuple[Any, ...] | None
+Pixels = TypeVar("Pixels", Array, np.ndarray)
 
 
 class VAEConfig(Config, Protocol):
@@ -81,13 +83,13 @@ class VAE(nnx.Module):
         self, video: Float[ArrayLike, "b T H W 3"], split: SplitBy | None = None, chunk: int | None = None
     ) -> Float[Array, "b t h w 2c"]:
         """The posterior's mean and its unclamped log-variance, joined along channels."""
-        video, stride = jnp.asarray(video), self.config.time_stride
+        video, stride = as_floats(jnp.asarray(video)), self.config.time_stride
         grid = latent_grid(self.config, video.shape, "bTHW")
         split = choose_split(split, *grid[:2])
         chunk = default_chunk(self.config, *grid[1:], split, len(video)) if chunk is None else chunk
-        first, rest = chunk_lengths(chunk, grid[0], split)
-        step = functools.partial(encode_step, self, split=split, frames=video.shape[1] + rest * stride, last=not rest)
-        return _in_chunks(step, video, 1 + (first - 1) * stride, rest * stride)[:, : grid[0]]
+        last = chunk_lengths(chunk, grid[0], split)[1] == 0
+        step = functools.partial(encode_step, self, split=split, frames=video.shape[1], last=last)
+        return _in_chunks(step, video, (grid[0] - 1) // chunk, chunk * stride, chunk)
 
     def decode(
         self, latents: Float[ArrayLike, "b t h w c"], split: SplitBy | None = None, chunk: int | None = None
@@ -97,9 +99,8 @@ class VAE(nnx.Module):
         frames, rows, columns = check_latents(self.config, latents.shape, "bthw")
         split = choose_split(split, frames, rows)
         chunk = default_chunk(self.config, rows, columns, split, len(latents)) if chunk is None else chunk
-        first, rest = chunk_lengths(chunk, frames, split)
-        video = _in_chunks(functools.partial(decode_step, self, split=split, last=not rest), latents, first, rest)
-        return video[:, : 1 + (frames - 1) * self.config.time_stride]
+        step = functools.partial(decode_step, self, split=split, last=chunk_lengths(chunk, frames, split)[1] == 0)
+        return _in_chunks(step, latents, (frames - 1) // chunk, chunk, chunk * self.config.time_stride)
 
 
 @functools.partial(jax.jit, static_argnames=("split", "frames", "last"))
@@ -120,13 +121,22 @@ def decode_step(vae: VAE, state: State, latents: Array, split: SplitBy, last: bo
     return cache.state, video.gather().astype(jnp.float32)
 
 
-def _in_chunks(step: Callable[[State, Array], tuple[State, Array]], x: Array, first: int, rest: int) -> Array:
+def _in_chunks(
+    step: Callable[[State, Array], tuple[State, Array]], x: Array, count: int, takes: int, gives: int
+) -> Array:
+    """A first chunk, then a loop over `count` that each turn `takes` frames into `gives`, written in place."""
+    x = x + jnp.zeros((), x.dtype)  # puts a NumPy input on the mesh, without which JAX cannot transpose the slices
+    first = x.shape[1] - count * takes
     state, head = step(None, x[:, :first])
-    if first == x.shape[1]:
+    if not count:
         return head
-    x = jnp.pad(x[:, first:], [(0, 0), (0, (first - x.shape[1]) % rest), (0, 0), (0, 0), (0, 0)])
-    _, tail = jax.lax.scan(step, state, x.reshape(len(x), -1, rest, *x.shape[2:]).swapaxes(0, 1))
-    return jnp.concatenate([head, tail.swapaxes(0, 1).reshape(len(x), -1, *head.shape[2:])], 1)
+
+    def body(index: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
+        state, y = step(carry[0], jax.lax.dynamic_slice_in_dim(x, first + index * takes, takes, 1))
+        return state, jax.lax.dynamic_update_slice_in_dim(carry[1], y, head.shape[1] + index * gives, 1)
+
+    result = jnp.pad(head, [(0, 0), (0, count * gives), (0, 0), (0, 0), (0, 0)])
+    return jax.lax.fori_loop(0, count, body, (state, result))[1]
 
 
 def default_chunk(config: VAEConfig, rows: int, columns: int, split: SplitBy, batch: int = 1) -> int:
@@ -146,6 +156,13 @@ def chunk_lengths(chunk: int, frames: int | None, split: SplitBy) -> tuple[int, 
     if frames is not None and frames <= chunk:
         return frames, 0
     return (chunk if split == "time" and context_size() > 1 else 1), chunk
+
+
+def as_floats(video: Pixels) -> Pixels:
+    """Refuse whole numbers, which would be pixels from 0 to 255."""
+    if not jnp.issubdtype(video.dtype, jnp.floating):
+        raise InputError(f"cannot encode {video.dtype} pixels; give floats in [-1, 1]")
+    return video.astype(np.float32, copy=False)
 
 
 def check_latents(config: VAEConfig, shape: tuple[int, ...], axes: str = "thw") -> tuple[int, ...]:

@@ -16,6 +16,7 @@ from jaxcp_models.vae.base import (
     VAE,
     State,
     VAEConfig,
+    as_floats,
     check_latents,
     chunk_lengths,
     decode_step,
@@ -60,7 +61,7 @@ def encode_chunks(
     vae.half("encoder")
     config, stride = vae.config, vae.config.time_stride
     whole = isinstance(frames, np.ndarray | jax.Array)
-    pieces = (np.asarray(piece, np.float32) for piece in ([frames] if whole else frames))  # type: ignore[union-attr]
+    pieces = (as_floats(np.asarray(piece)) for piece in ([frames] if whole else frames))  # type: ignore[union-attr]
     if (head := next(pieces, None)) is None:
         raise InputError("there are no frames to encode; give at least one")
     if vae.encoder_keeps_all_frames and not whole and length is None:  # its keys will dwarf the pixels

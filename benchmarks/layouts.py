@@ -78,10 +78,11 @@ def measure(config: Any, shape: tuple[int, ...], mesh: Mesh, dtype: Any = jnp.bf
     """Bytes for each device: sent in a step, at the peak, and for a pipeline sent in a warm-up step and kept stale."""
     dit, real = on(mesh, abstract_model(config, dtype)), functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
     latents, text, number = on(mesh, (real(shape), real((2, config.text_length, config.text_dim)), real(())))
-    stages = mesh.shape["stage"]
+    # Weights that only the text needs stay on the device too.
+    stages, build = mesh.shape["stage"], functools.partial(compile_for, mesh, keep_unused=True)
     if stages == 1:
         context = _result(mesh, denoise._context, dit, text, None)
-        step = compile_for(mesh, denoise.predict, dit, latents, None, real((1,)), context, number, number)
+        step = build(denoise.predict, dit, latents, None, real((1,)), context, number, number)
         return {"sent": bytes_sent(step.as_text()), "peak": peak_bytes(step)}
 
     each, dealt = -(-config.layers // stages), NamedSharding(mesh, jax.P("stage"))
@@ -95,7 +96,7 @@ def measure(config: Any, shape: tuple[int, ...], mesh: Mesh, dtype: Any = jnp.bf
     for name, whole in ("sent", False), ("sent in warm-up", True):
         links = _result(mesh, functools.partial(pipeline.new_links, config.dim, dtype, whole))
         inputs = dit, latents, real((stages, 1)), starts, links, kept, None, context, number, number
-        tick = compile_for(mesh, functools.partial(pipefusion.tick, pipeline=pipeline), *inputs, donate_argnums=(4, 5))
+        tick = build(functools.partial(pipefusion.tick, pipeline=pipeline), *inputs, donate_argnums=(4, 5))
         hlo = tick.as_text()  # a step is one tick for each stage; in warm-up, a stage runs its blocks in only one
         figures[name] = bytes_sent(hlo, each) + (stages - 1) * bytes_sent(hlo, 0 if whole else each)
         figures["peak"] = max(figures["peak"], peak_bytes(tick))

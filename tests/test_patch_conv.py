@@ -1,4 +1,5 @@
 import functools
+import sys
 from itertools import pairwise
 
 import jax
@@ -10,6 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jaxcp
+from examples import stale_halos
 from jaxcp import nn
 from tests.support import SHARDED, assert_close, collectives, mesh_of
 
@@ -178,3 +180,14 @@ def test_misuse_is_refused():
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.slow
+def test_in_the_example_sync_is_exact_and_stale_beats_none(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", "--train-steps", "5", "--devices", "2"])
+    monkeypatch.setattr(stale_halos, "SIZE", 8)
+    monkeypatch.setattr(stale_halos, "STEPS", 13)
+    stale_halos.main()
+    sync, *rest = (float(line.split()[-2]) for line in capsys.readouterr().out.splitlines())
+    assert sync > 100
+    assert all(100 > stale > none for stale, none in zip(rest[:3], rest[3:], strict=True))

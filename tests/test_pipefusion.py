@@ -9,7 +9,9 @@ import pytest
 
 import jaxcp
 import jaxcp_models
+from benchmarks import layouts
 from jaxcp import Split
+from jaxcp.checkpoint import Tensor
 from jaxcp.parallel import PatchPipeline
 from jaxcp_models import catalog, pipefusion, pipeline
 from jaxcp_models.denoise import Conditions, Denoiser
@@ -17,6 +19,9 @@ from jaxcp_models.mochi.config import MochiConfig
 from jaxcp_models.patches import patchify, unpatchify
 from jaxcp_models.request import Request
 from jaxcp_models.windows import plan_windows
+from tests import test_lora, test_quantised, toy
+from tests.formats import write_gguf
+from tests.h100 import h100_mesh
 from tests.support import SHARDED, assert_close, mesh_of
 from tests.tiny import DIT, random_part
 
@@ -29,13 +34,13 @@ SIZE = {"frames": 9, "height": 32, "width": 48, "steps": 3}
 PICTURE = np.random.default_rng(0).integers(0, 256, (32, 48, 3), np.uint8)
 
 
-def staged(layout, request):
+def staged(layout, request, preset=PRESET, part=PART):
     """The latents after each step."""
-    mesh, steps = mesh_of(layout), []
-    (window,) = plan_windows(request, PRESET)
+    mesh, steps, rng = mesh_of(layout), [], np.random.default_rng(0)
+    (window,) = plan_windows(request, preset)
     with jax.set_mesh(mesh):
-        job = Denoiser(request, PRESET, window, Conditions(TEXT[: request.branches]), None, steps.append)
-        job.run(NOISE, lambda _: PART.load(mesh, np.float32, staged=True))
+        job = Denoiser(request, preset, window, Conditions(TEXT[: request.branches]), rng, steps.append)
+        job.run(NOISE, lambda _: part.load(mesh, np.float32, staged=layout != 1))
     return steps
 
 
@@ -95,11 +100,20 @@ def test_every_step_equals_a_one_device_reference_of_the_same_schedule(layout, s
     assert np.abs(np.asarray(steps[-1]) - np.asarray(exact[-1])).max() > 1e-3
 
 
+@pytest.mark.slow
+def test_where_tokens_do_not_mix_patches_are_exact_with_forcing_and_two_experts():
+    deaf = {name: Tensor.of(0 * x.read()) for name, x in PART.tensors.items() if "self_attn.o." in name}
+    part = dataclasses.replace(PART, tensors=PART.tensors | deaf)
+    preset = dataclasses.replace(PRESET, overlap=5, image="first frame", boundary=900, guidance_low=2)
+    request = Request("", image=PICTURE, height=16, width=112, steps=6, ar_step=1, history_noise=50).resolve(preset)
+    assert_close(staged("stage=3", request, preset, part), staged(1, request, preset, part), SHARDED)
+
+
 @pytest.mark.parametrize(
     ("model", "layout", "options"),
     [
         slow("t2v", "stage=2,ulysses=3", {}),
-        slow("forcing", "stage=2", {"frames": 13, "window": 9, "overlap": 5, "ar_step": 1}),
+        exhaustive("forcing", "stage=2", {"frames": 13, "window": 9, "overlap": 5, "ar_step": 1}),
         exhaustive("i2v", "data=2,stage=2", {"image": PICTURE}),
         exhaustive("experts", "stage=2", {}),
         exhaustive("ti2v", "stage=2", {"image": PICTURE, "width": 64}),
@@ -136,6 +150,28 @@ def test_each_stage_holds_only_its_own_blocks(host_bytes, monkeypatch):
             stage = np.argwhere(mesh.devices == shard.device)[0, 1]
             np.testing.assert_array_equal(shard.data, padded[2 * stage : 2 * stage + 2])
     assert sum(x.addressable_data(0).nbytes for x in jax.tree.leaves(dit)) == PART.nbytes(np.float32, 3)
+
+
+@pytest.mark.parametrize("keep", [slow(False), slow(True)])
+def test_stages_load_gguf_weights_and_a_lora(tmp_path, keep):
+    quantised = {f"blocks.{name}.weight": "Q8_0" for name in ("0.self_attn.q", "0.self_attn.k", "1.self_attn.q")}
+    write_gguf(tmp_path / "a.gguf", toy.arrays(), quantised | {"blocks.1.self_attn.k.weight": "Q4_0"})
+    part = test_quantised.read(tmp_path / "a.gguf").with_lora(test_lora.save(tmp_path / "lora", test_lora.make()[0]))
+    part = dataclasses.replace(part, keep_quantised=keep)
+    dealt = part.load(mesh_of("stage=3"), np.float32, staged=True)
+    assert {x.addressable_data(0).shape[0] for x in jax.tree.leaves(dealt.blocks)} == {1}
+    assert_close(jax.tree.map(lambda x: np.asarray(x)[:2], dealt.blocks), part.load(None, np.float32).blocks, SHARDED)
+
+
+@pytest.mark.slow
+def test_on_h100s_only_a_patch_crosses_a_link_and_the_stale_keys_are_updated_in_place():
+    preset, shape, mesh = catalog.named("wan2.1-t2v-1.3b"), (21, 60, 104, 16), h100_mesh(stage=4, ulysses=2)
+    figures = layouts.measure(preset.dit, shape, mesh)
+    stream = 2 * 32760 // 2 * 1536 * 2  # each device's share of the tokens, for both branches
+    assert 1 < figures["sent"] / (stream * (1 + 8 * 4 / 2)) < 1.02  # once onward; half of q, k, v, out in 8 blocks
+    stale, rest = pipefusion.working_bytes(Request("").resolve(preset), preset.dit, shape, mesh, jnp.bfloat16)
+    assert figures["stale"] == stale
+    assert figures["peak"] < stale + rest + 0.9e9  # the last is 8 blocks and the embeddings
 
 
 @pytest.mark.parametrize(

@@ -154,6 +154,12 @@ def test_captions_are_read_as_people_save_them(tmp_path, encoding):
     assert read_caption(tmp_path / "a.txt") == "a “café” in the rain"
 
 
+def test_a_stray_zero_is_not_taken_for_utf_16(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"a red fox\0runs")
+    with pytest.raises(jaxcp.InputError, match="control characters"):
+        read_caption(tmp_path / "a.txt")
+
+
 @pytest.mark.parametrize(
     "source, options, size",
     [
@@ -256,10 +262,13 @@ def test_weights_that_give_no_finite_loss_never_become_a_checkpoint(whole, tiny,
     assert "000006" in (run / "weights.json").read_text() and np.isfinite(curve(run)).all()
 
 
-@pytest.mark.parametrize("options", [pytest.param("", marks=slow), pytest.param("--lora-rank 8", marks=slow)])
+@pytest.mark.parametrize("options", ["", "--lora-rank 8"])
+@slow
 def test_the_loss_falls_and_generate_uses_the_result(whole, tiny, tmp_path, options):
     run = tmp_path / "run"
-    assert train(whole[0], run, tiny(), f"--batch 2 --steps 60 {options}") == 0
+    assert train(whole[0], run, tiny(), f"--batch 2 --steps 60 --sample-every 60 {options}") == 0
+    sample = media.read_video(run / "samples/000060.mp4")
+    assert (sample.frames, sample.height, sample.width) == (9, 32, 32)
     losses = curve(run)[:, 0]
     assert losses[-10:].mean() < 0.7 * losses[:10].mean()
     trained = generate(run, tmp_path / "trained.npy")

@@ -183,7 +183,8 @@ def test_a_step_clips_updates_and_averages():
 
 @pytest.mark.parametrize(
     "layout, accumulate",
-    [("data=2,ring=2,ulysses=2", 2), pytest.param(7, 1, marks=slow), pytest.param("data=4", 3, marks=slow), (1, 2)],
+    [("data=2,ring=2,ulysses=2", 2), (1, 2)]
+    + [pytest.param(*case, marks=exhaustive) for case in [(7, 1), ("data=4", 3)]],
 )
 def test_neither_the_mesh_nor_accumulation_changes_a_run(layout, accumulate):
     assert_close(small_run(layout, accumulate), small_run(), SHARDED)

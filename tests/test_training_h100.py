@@ -41,7 +41,7 @@ def test_the_benchmark_step_fits_40_gib_and_runs_self_attention_once():
     assert sorted(calls) == ["Softmax"] * 3 + ["SoftmaxBackward"] * 2
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_14b_trains_on_eight_cards_with_one_block_whole_at_a_time():
     step = compiled_step(LARGE, ulysses=8)
     assert peak_bytes(step) < 45 * GIB  # of which weights, moments and gradients are 27

@@ -46,7 +46,7 @@ def _lines(path: Path) -> list[str]:
         text = "\0"
     lines = [" ".join(line.split()) for line in re.split("[\r\n]", unicodedata.normalize("NFC", text))]
     if re.search(r"[\0-\x1f]", "".join(lines)):
-        raise InputError("is not in UTF-8 or UTF-16")
+        raise InputError("is not in UTF-8 or UTF-16, or holds control characters")
     if encoding == "cp1252":
         note(f"{path} is not in UTF-8, and is read as Windows-1252")
     return [line for line in lines if line]
@@ -55,8 +55,10 @@ def _lines(path: Path) -> list[str]:
 def _encoding(data: bytes) -> str:
     if marked := next((name for marks, name in _MARKS if data.startswith(marks)), None):
         return marked
-    if b"\0" in data.rstrip(b"\0"):  # without a mark, the zeros are the high bytes of Latin letters and spaces
-        return "utf-16-le" if data[1::2].count(0) >= data[::2].count(0) else "utf-16-be"
+    # Without a mark, UTF-16 shows in the zeros that are Latin letters' high bytes. A stray zero is no such sign.
+    even, odd = data[::2].count(0), data[1::2].count(0)
+    if abs(odd - even) > len(data) / 4:
+        return "utf-16-le" if odd > even else "utf-16-be"
     try:
         data.decode()
     except UnicodeDecodeError:

@@ -7,11 +7,13 @@ import pytest
 import torch
 
 import jaxcp_models
+from jaxcp_models import cli
 from tests import peer
 from tests.support import ORACLE, assert_close
 from tests.test_lora import SPELLINGS, make, merged_f32, save
 from tests.test_pipeline_oracles import SIZE, noise
 from tests.test_single_files import LAYERS, arrays
+from tests.test_train_command import write_clips
 from tests.tiny import MODELS
 
 pytestmark = pytest.mark.slow
@@ -100,6 +102,19 @@ def test_diffusers_loads_an_exported_fine_tune(tiny, tmp_path):
     jaxcp_models.convert(tmp_path / "store", tmp_path / "out", to="diffusers")
     expected = theirs(diffusers.DiffusionPipeline.from_pretrained(tmp_path / "out"))
     assert_close(ours(jaxcp_models.load(tmp_path / "store", devices=1)), expected, ORACLE)
+
+
+@pytest.mark.parametrize("rank", [4, pytest.param(None, marks=pytest.mark.exhaustive)])
+def test_diffusers_gives_the_video_of_what_jaxcp_trained(pipe, base, tiny, tmp_path, rank):
+    write_clips(data := tmp_path / "clips")
+    train = ["train", data, "-o", tmp_path / "run", "--model", tiny(), "--steps", 2, "--lr", 0.01, "--devices", 1]
+    assert cli.run([*map(str, train), *(["--lora-rank", str(rank)] if rank else [])]) == 0
+    jaxcp_models.convert(tmp_path / "run", tmp_path / "out", to="diffusers")
+    if rank:
+        base.load_lora_weights(tmp_path / "out")
+    expected = theirs(base if rank else diffusers.DiffusionPipeline.from_pretrained(tmp_path / "out"))
+    assert np.abs(expected - ours(pipe)).max() > 0.05
+    assert_close(ours(jaxcp_models.load(tmp_path / "run", devices=1)), expected, ORACLE)
 
 
 @pytest.mark.parametrize("model", [model for model in (*MODELS, "mochi") if model != "t2v"])

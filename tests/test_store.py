@@ -101,12 +101,13 @@ def test_unused_tensors_of_the_other_layout_survive_the_store(tmp_path):
     toy.assert_identical(found.in_layout("diffusers").tensors, part.tensors)
 
 
-def test_an_interrupted_write_leaves_the_old_store_and_nothing_else(folder):
+@pytest.mark.parametrize("stop", [InputError, KeyboardInterrupt, SystemExit])
+def test_an_interrupted_write_leaves_the_old_store_and_nothing_else(folder, stop):
     def interrupt():
-        raise InputError("stopped")
+        raise stop("stopped")
 
     broken = Stored("toy", {}, {"w": Tensor((2,), np.dtype("float32"), interrupt)})
-    with pytest.raises(InputError, match="stopped"):
+    with pytest.raises(stop, match="stopped"):
         write_store(folder, {"dit": toy.part(toy.arrays(seed=1)).stored(), "vae": broken})
     assert list(folder.parent.iterdir()) == [folder]
     toy.assert_identical(Part.find(toy.ToyConfig, Repo.open(folder)).tensors, toy.part().tensors)

@@ -1,0 +1,27 @@
+"""Rules that import-linter cannot state."""
+
+import ast
+import importlib
+import re
+
+from tests.support import ROOT
+
+SOURCES = [*ROOT.glob("jaxcp/**/*.py"), *ROOT.glob("models/**/*.py")]
+
+
+def test_only_the_parallel_package_calls_a_collective():
+    call = re.compile(r"lax\.(psum\w*|pmax|pmean|ppermute|all_gather|all_to_all|axis_index)\(|jax\.shard_map\b")
+    assert [path.name for path in SOURCES if path.parent.name != "parallel" and call.search(path.read_text())] == []
+
+
+def test_the_models_import_only_the_librarys_public_names():
+    private = [
+        f"{path.name}: {node.module}.{alias.name}"
+        for path in ROOT.glob("models/**/*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "jaxcp"
+        for alias in node.names
+        if alias.name not in getattr(importlib.import_module(node.module), "__all__", ())
+        and not (ROOT / "jaxcp" / alias.name).is_dir()
+    ]
+    assert private == []

@@ -27,7 +27,9 @@ def a_users_files(tmp_path, monkeypatch):
     """Every file that an example names without making it."""
     monkeypatch.chdir(tmp_path)
     real = Repo.open
-    monkeypatch.setattr(Repo, "open", lambda name, *a: real(demo.FOLDER if str(name).startswith("Wan-AI/") else name, *a))
+    monkeypatch.setattr(
+        Repo, "open", lambda name, *a: real(demo.FOLDER if str(name).startswith("Wan-AI/") else name, *a)
+    )
     rng, parts = np.random.default_rng(0), open_checkpoint("demo").parts
     Path("clips").mkdir()
     jaxcp_models.save_video(rng.uniform(-1, 1, (5, 32, 32, 3)), "clips/fox.mp4")
@@ -68,7 +70,20 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.parametrize(
     "package",
-    [f"jaxcp{name}" for name in ("", ".nn", ".parallel", ".sampling", ".checkpoint", ".training", "_models", "_models.media", "_models.vae")],
+    [
+        f"jaxcp{name}"
+        for name in (
+            "",
+            ".nn",
+            ".parallel",
+            ".sampling",
+            ".checkpoint",
+            ".training",
+            "_models",
+            "_models.media",
+            "_models.vae",
+        )
+    ],
 )
 def test_the_reference_lists_every_public_name(package):
     reference = (ROOT / "docs/api.md").read_text()

@@ -72,7 +72,8 @@ def test_each_frame_has_its_own_history_when_blocks_do_not_divide(lag):
     solver, given = Solver.shifted("unipc", 6, 3.0), np.array([1, 0, 0, 0, 0, 0, 0, 1], bool)
     noise = np.random.default_rng(0).normal(size=(8, 2)).astype(np.float32)
     state = solver.init(noise)
-    for t, index in zip(*forcing_schedule(solver.timesteps, given, block=3, lag=lag), strict=True):
+    schedule = forcing_schedule(solver.timesteps, given, block=3, lag=lag)
+    for t, index in zip(schedule.timesteps, schedule.index, strict=True):
         assert (t[given] == 0).all()
         state = solver.step(state, velocity(state.sample, t[:, None]), index)
     np.testing.assert_allclose(state.sample, np.where(given[:, None], noise, trajectory(solver, noise)[-1]), atol=1e-6)

@@ -58,7 +58,7 @@ def read_gguf(path: Path) -> dict[str, Tensor]:
             fields = {header.text(): header.value(*header.take("I")) for _ in range(field_count)}
         except (KeyError, RecursionError) as error:
             raise damaged(path, "its header holds a field of no known type") from error
-        entries = []
+        entries: list[Any] = []
         for _ in range(tensor_count):
             name, (rank,) = header.text(), header.take("I")
             if rank > 8:

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 import numpy as np
 from flax import nnx
@@ -24,7 +25,7 @@ class Key:
 
     name: str
     shape: tuple[int, ...]
-    param: tuple[str | int, ...]
+    param: tuple[Any, ...]
     layer: int | None = None  # its place in a `Stack`
     rows: np.ndarray | None = None  # where its rows go, if the parameter is fused or permuted
 

@@ -58,7 +58,7 @@ class _Unpickler(pickle.Unpickler):
             case "collections.OrderedDict":
                 return collections.OrderedDict
             case "torch._utils._rebuild_tensor_v2":
-                return lambda storage, offset, shape, strides, *_: _View(*storage, offset, shape, strides)
+                return lambda storage, offset, shape, strides, *_: _View._make((*storage, offset, shape, strides))
             case "torch._utils._rebuild_tensor_v3":
                 return lambda storage, *args: _View(storage[0], args[5], *args[:3])
             case "torch._utils._rebuild_parameter":

@@ -156,7 +156,8 @@ def _stack(shape: tuple[int, ...], dtype: Any, read: Callable[[int], np.ndarray]
             stack = _set_layer(stack, put(layer[None], sharding), index).block_until_ready()
         return stack
 
-    return join_stages(shape, run, sharding.mesh) if _is_staged(sharding) else run(range(shape[0]), sharding)
+    mesh: Any = sharding and sharding.mesh
+    return join_stages(shape, run, mesh) if _is_staged(sharding) else run(range(shape[0]), sharding)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -174,7 +175,8 @@ def _load_dense(like: Any, keys: Sequence[Key], tensors: Tensors, sharding: Plac
 def _load_shards(like: Any, keys: Sequence[Key], tensors: Tensors, mesh: Mesh) -> ShardedWeight:
     """A matrix that is never whole on a device. This process takes only its own devices' columns from the file."""
     (shape, sharding), columns = weight_layout(like.shape, mesh), like.shape[-1]
-    spans = [index[-1].indices(shape[-1]) for index in sharding.addressable_devices_indices_map(shape).values()]
+    own: Any = sharding.addressable_devices_indices_map(shape)
+    spans = [index[-1].indices(shape[-1]) for index in own.values()]
     start, end = min(min(spans)[0], columns), min(max(spans)[1], columns)
 
     def read(key: Key) -> np.ndarray:

@@ -62,7 +62,9 @@ def attention(
     lengths = None if key_lengths is None else place(jnp.asarray(key_lengths), 0, batch)
     inputs = query.array, place(key.array, 0, batch), place(value.array, 0, batch), lengths
     out = island(lambda q, k, v, lengths: local(q, k, v, key_lengths=lengths), spec_of(query.array), *inputs)
-    return query.like(out) if isinstance(q, Split) else out
+    if isinstance(q, Split):
+        return query.like(out)
+    return out
 
 
 def shard_attention(

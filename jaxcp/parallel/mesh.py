@@ -13,7 +13,7 @@ from jaxcp.messages import InputError
 DATA, STAGE, RING, ULYSSES = AXES = ("data", "stage", "ring", "ulysses")
 CONTEXT = (RING, ULYSSES)  # `ulysses` is innermost, so that its all-to-all stays on the fastest links
 
-Devices = int | Sequence[jax.Device] | None
+Devices = int | Sequence[jax.Device] | np.ndarray | None
 
 
 def _host(device: jax.Device) -> int:

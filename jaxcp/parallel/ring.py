@@ -119,7 +119,8 @@ def _backward(plan: Plan, saved: tuple[Any, ...], dout: Heads) -> tuple[Heads, K
             runs = rows, columns, columns
             dq, dk, dv = (run.put(x, run.take(x) + dx) for run, x, dx in zip(runs, carry, grads, strict=True))
             carry = dq, dk, dv
-        return (carry[0], *plan.pass_on(carry[1:])) if plan.steps > 1 else carry
+        dq, dk, dv = carry
+        return (dq, plan.pass_on(dk), plan.pass_on(dv)) if plan.steps > 1 else carry
 
     dq, dk, dv = plan.circulate(visit, tuple(jnp.zeros_like(x, jnp.float32) for x in (q, k, v)), k, v)
     return dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None

@@ -148,7 +148,7 @@ class PatchPipeline:
             links = lax.ppermute(stage.held[None], STAGE, [(i, i + 1) for i in range(stages - 1)])
             return result, links, stage.kept
 
-        inputs = starts, links, kept, *args
+        inputs: Any = starts, links, kept, *args
         specs = jax.tree.map(spec_of, inputs)
         out_specs = _spec(DATA, ULYSSES), *specs[1:3]
         result, links, kept = jax.shard_map(shard, in_specs=specs, out_specs=out_specs, check_vma=False)(*inputs)

@@ -1,6 +1,6 @@
 """Which frame takes which step when. Ordinary sampling is the case in which all frames move together."""
 
-from typing import NamedTuple
+import dataclasses
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -10,7 +10,8 @@ from jaxcp.sampling.solvers import HOLD
 _WAITING, _CLEAN = 999, 0
 
 
-class Schedule(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Schedule:
     """A row for each run of the model."""
 
     timesteps: Float[np.ndarray, "rows frames"]  # what the model is told

@@ -5,7 +5,7 @@ A model predicts the velocity `noise - data` of the point `(1 - sigma) * data + 
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +72,7 @@ class Solver:
 
     def step(self, state: SolverState, velocity: Float[Array, "*shape"], index: Int[ArrayLike, "..."]) -> SolverState:
         """Take step `index`: one number, or one for each frame of a `[frames, ...]` sample. -1 holds a frame still."""
-        table = _table(self.name, self.sigmas, self.in_place)
+        table: Any = _table(self.name, self.sigmas, self.in_place)
         return _advance(state, velocity, (jnp.asarray(table) if isinstance(index, jax.Array) else table)[index])
 
 
@@ -82,8 +82,8 @@ def _advance(state: SolverState, velocity: Array, row: Float[Array, "*frames 10"
     moves, sigma, *weights = jnp.moveaxis(row, -1, 0)
     data = state.sample - sigma * velocity
     known = state.sample, state.start, data, state.data, state.older
-    start = sum(weight * x for weight, x in zip(weights[:5], known, strict=True))
-    sample = sum(weight * x for weight, x in zip(weights[5:], (start, data, state.data), strict=True))
+    start: Any = sum(weight * x for weight, x in zip(weights[:5], known, strict=True))
+    sample: Any = sum(weight * x for weight, x in zip(weights[5:], (start, data, state.data), strict=True))
     return jax.tree.map(
         lambda new, old: jnp.where(moves > 0, new, old), SolverState(sample, start, data, state.data), state
     )

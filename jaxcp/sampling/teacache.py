@@ -31,8 +31,8 @@ class TeaCache:
         for step, signal in enumerate(signals):
             skip = False
             if max(self.warmup, 1) <= step < steps - self.final:
-                drift += np.polyval(self.coefficients, float(_change(signal, previous)))
-                skip = threshold > 0 and bool(drift < threshold)  # a polynomial can go negative, so 0 must mean "never"
+                drift += float(np.polyval(self.coefficients, float(_change(signal, previous))))
+                skip = threshold > 0 and drift < threshold  # a polynomial can go negative, so 0 must mean "never"
             previous, drift = signal, drift if skip else 0.0
             yield skip
 

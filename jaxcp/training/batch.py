@@ -107,7 +107,7 @@ def to_sequence(batch: Tree, *, striped: bool = False) -> Tree:
         for i, parcel in zip(group, jnp.split(packed, ends[:-1], -1), strict=True):
             array = reshape(parcel, (*packed.shape[:axis], *padded[i].shape[axis:]), spec_of(packed)[: axis + 1])
             moved[i] = Split(array.astype(padded[i].dtype), axis, leaves[i].shape[axis], stripes)
-    return structure.unflatten(moved[i] for i in range(len(leaves)))
+    return jax.tree.unflatten(structure, [moved[i] for i in range(len(leaves))])
 
 
 def reshape(x: Array, shape: tuple[int, ...], spec: Sequence[Any]) -> Array:

@@ -53,7 +53,8 @@ class Trainer:
         trained = {name: p.get_value() for name, p in (parameters(model, nnx.LoRAParam) or parameters(model)).items()}
         weights = {k: ShardedWeight(w.array.astype(jnp.float32), w.length, dtypes[k]) for k, w in trained.items()}
         frozen = with_weights(model, dict.fromkeys(weights))
-        return TrainState(on_mesh(np.int32(0)), on_mesh(np.uint32(seed)), weights, *self._start(weights), frozen)
+        optimizer, average = self._start(weights)
+        return TrainState(on_mesh(np.int32(0)), on_mesh(np.uint32(seed)), weights, optimizer, average, frozen)
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
     def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:

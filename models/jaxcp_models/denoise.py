@@ -98,7 +98,7 @@ class Denoiser:
     def _add_noise(self, x: Array, frames: Bool[np.ndarray, " t"], share: float) -> Array:
         noise = np.zeros(x.shape, np.float32)
         noise[frames] = self.rng.standard_normal(noise[frames].shape, np.float32)
-        return _mix(x, noise, np.float32(share * frames)[:, None, None, None])
+        return _mix(x, noise, (share * frames).astype(np.float32)[:, None, None, None])
 
     def _skips(self, dit: Any, timesteps: np.ndarray, contexts: Any, latents: Callable[[], Array]) -> Iterator[bool]:
         """TeaCache's decision for each row. Where it depends on the timesteps alone, all are made before the loop."""

@@ -54,7 +54,7 @@ def load(
 
 def keep_compiled_programs() -> None:
     """Turn JAX's persistent cache on, unless the user has placed it or turned it off."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         try:
             (folder := home / "jaxcp" / "compiled").mkdir(parents=True, exist_ok=True)

@@ -106,7 +106,7 @@ class Pipeline:
         hardware = Hardware.of(self._flat, self._residency.room(self._flat))
         if self._mesh and pipefusion.is_staged(self._mesh):  # it deals the blocks out by itself
             return Plan(job, hardware, self._mesh.shape)
-        return choose(job, hardware, self._mesh and self._mesh.shape)
+        return choose(job, hardware, self._mesh.shape if self._mesh else None)
 
     def _generate(
         self,

@@ -29,7 +29,7 @@ class Request:
     """The arguments of a pipeline call. None stands for the model's default; docs/generating.md describes each."""
 
     prompt: str | Sequence[str]  # or one for each window
-    negative: str | None = None
+    negative: Any = None
     frames: Any = None
     height: Any = None
     width: Any = None
@@ -156,7 +156,7 @@ class Request:
         if self.causal and self.end_image is not None:
             raise InputError("under --causal no frame could see the end image; leave one of them out")
 
-    def _size(self, preset: Preset) -> dict[str, int]:
+    def _size(self, preset: Preset) -> dict[str, Any]:
         for name in ("height", "width"):
             if (size := getattr(self, name)) is not None:
                 _check_on_grid(name, size, preset.grid, 0, f"a multiple of {preset.grid}")
@@ -165,7 +165,7 @@ class Request:
         height, width = images.size_for(picture, self.height, self.width, preset)
         return {"height": height, "width": width}
 
-    def _windows(self, preset: Preset, frames: int | None) -> dict[str, int]:
+    def _windows(self, preset: Preset, frames: int | None) -> dict[str, Any]:
         if preset.overlap is None:
             return {}
         stride, window = preset.time_stride, self.window or preset.frames

@@ -79,7 +79,7 @@ class Encoder(nnx.Module):
 
         def shrink(index: int) -> CausalConv3d:
             size = (time[index], 2, 2)
-            return kit.conv(*widths[index : index + 2], size, stride=size, padding=(0, 0))
+            return kit.conv(widths[index], widths[index + 1], size, stride=size, padding=(0, 0))
 
         self.proj_in = kit.make(Linear, 15, widths[0])
         self.block_in = Level(blocks(half.blocks[0], 0))

@@ -98,7 +98,7 @@ class Settings:
         if preset.boundary is None and self.expert is not None:
             raise InputError(f"{preset.name} has one expert; leave --expert out")
         rate = (_LORA_RATE if self.lora_rank else _FULL_RATE) * _WIDTH / preset.dit.dim
-        own = {"lr": float(f"{rate:.2g}"), "shift": preset.shift or _SHIFT, "frames": preset.frames}
+        own: dict[str, Any] = {"lr": float(f"{rate:.2g}"), "shift": preset.shift or _SHIFT, "frames": preset.frames}
         found = Settings(**_DEFAULTS | own | self._given())
         Request("", frames=found.frames, height=found.height, width=found.width).resolve(
             dataclasses.replace(preset, image="none")  # for its checks of the size

@@ -47,7 +47,8 @@ def find_vae(repo: Repo) -> Part[VAEConfig]:
 def _read(repo: Repo, files: list[str]) -> Part[VAEConfig] | None:
     def read(tensors: Tensors, file: str) -> Part[VAEConfig] | None:
         kind = next((kind for kind, mark in _KINDS.items() if any(re.search(mark, name) for name in tensors)), None)
-        return kind and Part.read(kind, tensors, repo.json(str(PurePosixPath(file).with_name("config.json"))))
+        config = str(PurePosixPath(file).with_name("config.json"))
+        return None if kind is None else Part.read(kind, tensors, repo.json(config))
 
     halves: dict[str, Tensor] = {}
     for file in files:

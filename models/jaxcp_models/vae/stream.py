@@ -144,7 +144,8 @@ def _run(
     mesh: Mesh,
 ) -> Iterator[np.ndarray]:
     """Pad later chunks to `size`, where n frames make `outputs(n)`. The devices run one chunk ahead of the caller."""
-    state, pending = None, []
+    state: State = None
+    pending: list[tuple[Array, int | None]] = []
     for chunk in chunks:
         wanted = None if state is None else outputs(len(chunk))
         if state is not None and len(chunk) < size:

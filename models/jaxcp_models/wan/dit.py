@@ -160,7 +160,8 @@ class WanDiT(DiT):
         time = self.time_embedding(sinusoid(timestep, self.config.freq_dim))
         modulation = self.time_projection(jax.nn.silu(time))
         if self.config.takes_fps and fps is not None:
-            modulation += self.fps_projection(jnp.where(jnp.reshape(fps, (-1, 1, 1)) == 16, *self.fps_embedding[...]))
+            sixteen, other = self.fps_embedding[...]
+            modulation += self.fps_projection(jnp.where(jnp.reshape(fps, (-1, 1, 1)) == 16, sixteen, other))
         return time, modulation.reshape(*time.shape[:2], 6, -1)
 
     def embed(

@@ -1,6 +1,6 @@
 """The networks of Wan2.1's and Wan2.2's VAEs."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -53,6 +53,8 @@ class Up(nnx.Module):
 class DownStage(Stage):
     """Wan2.2 adds a stage's input to its output: folded into channels, whose neighbours are then averaged."""
 
+    resamplers: Any
+
     def __call__(self, x: Split, cache: ConvCache) -> Split:
         y = super().__call__(x, cache)
         for down in self.resamplers:
@@ -62,6 +64,8 @@ class DownStage(Stage):
 
 class UpStage(Stage):
     """The reverse of `DownStage`. The last has no shortcut."""
+
+    resamplers: Any
 
     def __call__(self, x: Split, cache: ConvCache) -> Split:
         y = super().__call__(x, cache)

@@ -69,7 +69,8 @@ class TrainState:
                 found = checkpointer.restore(folder / "arrays", args=ocp.args.StandardRestore(wanted, strict=False))
             except Exception as error:  # Orbax raises no narrower class
                 raise damaged(folder, error) from error
-        saved = jax.tree.structure(dataclasses.replace(self, frozen=None)).unflatten(found[name] for name in entries)
+        structure = jax.tree.structure(dataclasses.replace(self, frozen=None))
+        saved = jax.tree.unflatten(structure, [found[name] for name in entries])
         return dataclasses.replace(saved, frozen=self.frozen)
 
     def _entries(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from jaxcp_models.presets import Preset
 from jaxcp_models.request import Request, flag
 from jaxcp_models.single_files import EXPERTS
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "steps": 1000,
     "batch": 1,
     "accumulate": 1,

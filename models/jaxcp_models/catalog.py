@@ -1,6 +1,7 @@
 """Every model that jaxcp knows by name."""
 
 from jaxcp import InputError
+from jaxcp_models import demo
 from jaxcp_models.mochi import family as mochi_family
 from jaxcp_models.mochi.presets import MOCHI
 from jaxcp_models.presets import Preset
@@ -9,7 +10,7 @@ from jaxcp_models.wan import family as wan_family
 from jaxcp_models.wan import presets as wan
 
 FAMILIES = (wan_family.FAMILY, mochi_family.FAMILY)
-PRESETS = {preset.name: preset for preset in (*wan.PRESETS, *skyreels.PRESETS, MOCHI)}
+PRESETS = {preset.name: preset for preset in (*wan.PRESETS, *skyreels.PRESETS, MOCHI, demo.PRESET)}
 
 
 def named(name: str) -> Preset:

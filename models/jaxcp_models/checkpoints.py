@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxcp import InputError, note
 from jaxcp.checkpoint import Repo
-from jaxcp_models import catalog, single_files
+from jaxcp_models import catalog, demo, single_files
 from jaxcp_models.model_files import ROLES, ModelFiles
 from jaxcp_models.parts import Part
 from jaxcp_models.presets import Family, Preset
@@ -44,7 +44,7 @@ def with_loras(parts: Mapping[str, Part], loras: LoraSpec | Sequence[LoraSpec] |
 
 
 def open_checkpoint(
-    source: Source,
+    source: Source | None,
     preset: str | None = None,
     *,
     dit: Source | Sequence[Source] | None = None,
@@ -57,7 +57,7 @@ def open_checkpoint(
     The model is the `preset` given, else what its id, its metadata, its config files or its shapes say.
     """
     asked, dits = (catalog.named(preset), "--preset") if preset else None, single_files.as_list(dit)
-    repo = Repo.open(source)
+    repo = Repo.open(demo.locate(source))
     trained: dict[str, Path] = {}
     loras: list[tuple[str, Path]] = []
     for _ in range(16):  # a run may have started from another run

@@ -17,7 +17,7 @@ from jaxcp_models.single_files import LoraSpec, Source, check_loras
 
 
 def load(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | None = None,
     *,
     mesh: Mesh | None = None,
     devices: int | None = None,
@@ -30,7 +30,7 @@ def load(
     text_encoder: Source | None = None,
     keep_quantised: bool = False,
 ) -> Pipeline:
-    """Open a model by hub id or folder: the authors' files, diffusers', or a converted copy.
+    """Open a model by hub id or folder: the authors' files, diffusers', or a converted copy. Default: the demo model.
 
     Without a `mesh`, one is laid out over `devices`, or over all there are. `dtype` is "bf16", "fp16" or "fp32", and
     defaults to the fastest that the devices have. `preset` names the model where its files cannot.

@@ -80,6 +80,8 @@ class Pipeline:
             advice.check(plan, strict=self._residency.limit is None)
         parts = self._parts if request.lora is None else self._base.with_loras(request.lora).parts
         asked.explain(self.preset)
+        if self.preset.caution:
+            self.preset.caution(request)
         size, layout = f"{request.frames}x{request.height}x{request.width}", jaxcp.describe_mesh(mesh)
         jaxcp.note(
             f"{size} in {self.dtype}, {request.steps} steps; mesh: {layout} ({mesh.devices.flat[0].device_kind})"

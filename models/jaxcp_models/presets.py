@@ -39,6 +39,7 @@ class Preset:
     boundary: int | None = None  # the timestep below which a second expert takes over
     guidance_low: float | None = None  # that expert's guidance
     teacache: tuple[TeaCache, ...] | None = None  # the usual rule, and the one with reference steps
+    caution: Callable[[Any], None] | None = None  # notes what the model cannot do of a resolved request
 
     @property
     def grid(self) -> int:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from jaxcp import InputError, note
 from jaxcp.checkpoint import Repo, Store, Tensors, read_tensors, rename
+from jaxcp_models import demo
 from jaxcp_models.parts import Config, Part, Settings, under
 from jaxcp_models.runs import read_run
 from jaxcp_models.vae.find import find_vae
@@ -136,7 +137,7 @@ def locate(source: Source) -> Path | Repo:
         return Repo.open(path) if path.is_dir() else path
     names_file = any(Path(text.partition("@")[0]).match(pattern) for pattern in _WEIGHTS) if text else False
     if not names_file:
-        return Repo.open(source)
+        return Repo.open(demo.locate(source))
     if not isinstance(source, str) or not (match := _HUB_FILE.fullmatch(text)) or _exists(text.partition("/")[0]):
         raise InputError(f"there is no file {text!r}; check the path, or name a file on the hub as org/name/path")
     return _fetch(Repo.open(match[1], match[3]), match[2])

@@ -27,7 +27,7 @@ def generate(
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="What the video shows.")] = None,
     *,
     out: Annotated[Path, option("A .mp4, .gif, .png or .npy file.", "OUT", "-o", "--out")],
-    model: options.Model,
+    model: options.Model = None,
     preset: options.PresetName = None,
     prompts: Annotated[Path | None, option("A file with a prompt on each line, for a video of each.", "F")] = None,
     negative: Annotated[str | None, option("What to steer away from.")] = None,
@@ -80,7 +80,7 @@ def generate(
     jaxcp.join_hosts(coordinator, num_processes, process_id)
     mesh = options.set_up_devices(devices, layout)
     _check_output(out)
-    if not Path(model).exists() and (known := catalog.published_as(model)):  # refuse before the download
+    if model and not Path(model).exists() and (known := catalog.published_as(model)):  # refuse before the download
         known = catalog.named(preset) if preset else known
         request = Request(**asked).resolve(known)
         _check_output(out, (windows := plan_windows(request, known))[-1].end)

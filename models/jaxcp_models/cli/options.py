@@ -12,7 +12,12 @@ from jax.sharding import Mesh
 import jaxcp
 from jaxcp.parallel import process_count
 
-Model = Annotated[str, typer.Option(metavar="ID|DIR", help="A hub id or a folder, PyTorch or converted.")]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ID|DIR", help="A hub id or a folder, PyTorch or converted. Default: the small built-in demo."
+    ),
+]
 PresetName = Annotated[
     str | None, typer.Option(metavar="NAME", help="Which model this is, where its files cannot tell.")
 ]

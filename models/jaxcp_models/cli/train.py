@@ -9,7 +9,7 @@ import numpy as np
 import typer
 
 import jaxcp
-from jaxcp_models import catalog
+from jaxcp_models import catalog, demo
 from jaxcp_models.checkpoints import open_checkpoint
 from jaxcp_models.cli import options
 from jaxcp_models.cli.options import option
@@ -19,7 +19,7 @@ from jaxcp_models.loading import check_mesh, keep_compiled_programs
 def train(
     data: Annotated[Path, typer.Argument(metavar="DATA", help="A folder of clips, each with a .txt of its name.")],
     out: Annotated[Path, option("The run's folder. One that exists is resumed.", "RUN", "-o", "--out")],
-    model: options.Model,
+    model: options.Model = None,
     preset: options.PresetName = None,
     steps: Annotated[int | None, option("The step to stop at. Default: 1000.")] = None,
     batch: Annotated[int | None, option("Clips in a step, over all devices. Default: 1.")] = None,
@@ -62,14 +62,14 @@ def train(
         with jaxcp.notes_held():
             options.mention_cpu_devices(devices, mesh)
             number = _choose_dtype(dtype, mesh or jaxcp.make_mesh(devices=devices))
-            folder, base = RunFolder(out), base_of(model)
+            folder, base = RunFolder(out), base_of(source := demo.locate(model))
             if latest := folder.latest():
                 latest.check_model(base, preset)
                 settings, preset = settings.continuing(latest.settings), latest.preset
             if known := catalog.published_as(base):  # refuse before the download
                 settings.resolve(catalog.named(preset) if preset else known)
             clips = find_clips(data, known_sources(folder.cache))
-            checkpoint = open_checkpoint(model, preset)
+            checkpoint = open_checkpoint(source, preset)
             settings = settings.resolve(checkpoint.preset)
             start = Record(latest.step if latest else 0, base, checkpoint.preset.name, settings)
             each_pass = -(-settings.batch // settings.accumulate)

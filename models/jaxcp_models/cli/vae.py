@@ -11,14 +11,17 @@ from jax.sharding import Mesh
 import jaxcp
 from jaxcp.checkpoint import Repo
 from jaxcp.parallel import SplitBy, choose_split
-from jaxcp_models import media
+from jaxcp_models import demo, media
 from jaxcp_models.cli import options
 from jaxcp_models.loading import keep_compiled_programs
 from jaxcp_models.vae import VAEConfig, decode_chunks, encode_chunks
 from jaxcp_models.vae.base import check_latents
 from jaxcp_models.vae.find import find_vae
 
-Model = Annotated[str, typer.Option(metavar="ID|DIR", help="A hub id or a folder: a whole model, or a VAE alone.")]
+Model = Annotated[
+    str | None,
+    typer.Option(metavar="ID|DIR", help="A hub id or a folder: a whole model, or a VAE alone. Default: the demo's."),
+]
 Split = Annotated[
     str | None, typer.Option(metavar="time|height", help="How devices share the clip. Default: chosen for you.")
 ]
@@ -27,7 +30,7 @@ Split = Annotated[
 def encode(
     source: Annotated[Path, typer.Argument(metavar="VIDEO", help="A video, an image or a .npy of frames.")],
     out: Annotated[Path, typer.Option("-o", "--out", metavar="LATENTS.npy", help="Where the latents go.")],
-    model: Model,
+    model: Model = None,
     split: Split = None,
     dtype: options.Dtype = None,
     devices: options.Devices = None,
@@ -39,7 +42,7 @@ def encode(
     with jaxcp.notes_held():
         mesh, by, precision = _set_up(source, out, split, dtype, devices, layout)
         video = media.read_video(source)
-        part = find_vae(Repo.open(model))
+        part = find_vae(Repo.open(demo.locate(model)))
         frames, height, width = _fit(video, part.config, source)
 
         def pieces() -> Iterator[np.ndarray]:
@@ -54,7 +57,7 @@ def encode(
 def decode(
     source: Annotated[Path, typer.Argument(metavar="LATENTS.npy", help="Latents, as `jaxcp encode` writes them.")],
     out: Annotated[Path, typer.Option("-o", "--out", metavar="OUT", help="A .mp4, .gif, .png or .npy file.")],
-    model: Model,
+    model: Model = None,
     split: Split = None,
     fps: Annotated[float, typer.Option(help="Frames a second.")] = 16,
     dtype: options.Dtype = None,
@@ -67,7 +70,7 @@ def decode(
     with jaxcp.notes_held():
         mesh, by, precision = _set_up(source, out, split, dtype, devices, layout)
         latents = media.read_array(source)
-        part = find_vae(Repo.open(model))
+        part = find_vae(Repo.open(demo.locate(model)))
         frames, _, _ = check_latents(part.config, latents.shape)
         media.check_output(out, 1 + (frames - 1) * part.config.time_stride)
         video = decode_chunks(part.load(mesh, precision), latents, mesh, by)

@@ -1,9 +1,10 @@
 """Everything that crosses devices. Nothing outside this package calls a collective or `shard_map`."""
 
+from jaxcp.parallel.attention import attention_backend
 from jaxcp.parallel.chunks import in_chunks
 from jaxcp.parallel.collectives import all_to_all, broadcast, shard_all_to_all, shard_broadcast
 from jaxcp.parallel.halo import shard_gather, shard_halo, shard_scatter
-from jaxcp.parallel.hosts import lost_a_peer, on_first_host, process_count, wait_for_hosts
+from jaxcp.parallel.hosts import from_every_host, lost_a_peer, on_first_host, process_count, shared_path, wait_for_hosts
 from jaxcp.parallel.mesh import auto_layout, auto_mesh, describe_mesh, devices_per_host, make_mesh
 from jaxcp.parallel.split import Split, split
 from jaxcp.parallel.stage_weights import per_stage
@@ -27,6 +28,7 @@ __all__ = [
     "SplitBy",
     "Stage",
     "all_to_all",
+    "attention_backend",
     "auto_layout",
     "auto_mesh",
     "broadcast",
@@ -37,6 +39,7 @@ __all__ = [
     "devices_per_host",
     "first_frame",
     "frame_attention",
+    "from_every_host",
     "in_chunks",
     "lost_a_peer",
     "make_mesh",
@@ -49,6 +52,7 @@ __all__ = [
     "shard_halo",
     "shard_scatter",
     "shard_weights",
+    "shared_path",
     "space_to_depth",
     "split",
     "split_video",

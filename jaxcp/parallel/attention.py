@@ -1,21 +1,26 @@
 """Attention over a split sequence: heads are swapped for tokens along `ulysses`, and keys travel along `ring`."""
 
 import functools
-from typing import Any, Literal, TypeVar
+import importlib
+import os
+from typing import Any, Literal, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Int
 
-from jaxcp.kernels import blockwise, cudnn
+from jaxcp.kernels import cudnn
 from jaxcp.kernels.blockwise import Heads, Keys
+from jaxcp.kernels.hardware import platform
+from jaxcp.messages import InputError
 from jaxcp.parallel.collectives import AxisName, island, shard_all_to_all
 from jaxcp.parallel.mesh import RING
 from jaxcp.parallel.ring import Plan, ring_attention
 from jaxcp.parallel.spans import Spans, check_spans
 from jaxcp.parallel.split import Split, mesh_axes_of, place, spec_of
 
-Backend = Literal["cudnn", "blockwise"]
+Backend = Literal["cudnn", "splash", "blockwise"]
 Tokens = TypeVar("Tokens", Array, Split)
 
 
@@ -39,7 +44,8 @@ def attention(
     - `key_lengths`: how many of each sample's keys are valid;
     - `window`: `(left, right)`, how far a query sees on each side of its own position.
 
-    `scale` defaults to `width ** -0.5`, and `backend` to cuDNN wherever it can serve.
+    `scale` defaults to `width ** -0.5`, and `backend` to the variable `JAXCP_ATTENTION`, else to cuDNN wherever it can
+    serve. Splash, for TPUs, is never chosen for you.
     """
     query, key, value = (x if isinstance(x, Split) else Split(jnp.asarray(x), 1, x.shape[1]) for x in (q, k, v))
     _check(query, key, value)
@@ -111,7 +117,10 @@ def shard_attention(
         striped=striped,
         saved=self_attention,
     )
-    out = ring_attention(plan, q, k, v, key_lengths)
+    attend, mesh = functools.partial(ring_attention, plan), jax.sharding.get_abstract_mesh()
+    if plan.kernel.__name__.endswith("splash") and mesh.size == 1 and mesh.explicit_axes:  # Pallas takes none
+        attend = jax.shard_map(attend, in_specs=jax.P(), out_specs=jax.P())
+    out = attend(q, k, v, key_lengths)
     return shard_all_to_all(out, ulysses, 1, 2)[:, :, :heads] if ulysses else out
 
 
@@ -126,12 +135,22 @@ def own_heads(x: Keys, ulysses: AxisName) -> Keys:
     return jnp.take(x, jax.lax.axis_index(ulysses) * each + jnp.arange(each), -2, mode="clip")
 
 
+def attention_backend(dtype: DTypeLike, width: int, banded: bool = False, backend: Backend | None = None) -> str:
+    """The kernel that serves heads of this width on the current mesh: `backend`, `JAXCP_ATTENTION` or the fastest."""
+    name = backend or os.environ.get("JAXCP_ATTENTION") or None
+    if name not in (None, *get_args(Backend)):
+        raise InputError(f"unknown attention back end {name!r}; use one of {', '.join(get_args(Backend))}")
+    served = cudnn.serves(jax.ShapeDtypeStruct((width,), dtype), banded)  # type: ignore[arg-type]
+    if name == "cudnn" and not served:
+        raise InputError("cuDNN attention needs Ampere or newer, 16 bits, heads of 8 to 128 channels and no window")
+    if name == "splash" and platform() == "tpu" and jnp.dtype(dtype) != jnp.bfloat16:
+        raise InputError("splash attention multiplies in bf16 on a TPU; use bf16, or the blockwise back end")
+    return name or ("cudnn" if served else "blockwise")
+
+
 def _kernel(q: Heads, banded: bool, backend: Backend | None) -> Any:
-    if backend not in (None, "cudnn", "blockwise"):
-        raise ValueError(f"unknown attention back end {backend!r}; use 'cudnn' or 'blockwise'")
-    if backend == "cudnn" and not cudnn.serves(q, banded):
-        raise ValueError("cuDNN attention needs Ampere or newer, 16 bits, heads of 8 to 128 channels and no window")
-    return cudnn if backend != "blockwise" and cudnn.serves(q, banded) else blockwise
+    """Imported only now, as Pallas would slow every start."""
+    return importlib.import_module(f"jaxcp.kernels.{attention_backend(q.dtype, q.shape[-1], banded, backend)}")
 
 
 def _check(q: Split, k: Split, v: Split) -> None:

@@ -3,10 +3,12 @@
 With one process, every function here does nothing, or gives back what it was given.
 """
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -15,6 +17,7 @@ from jax._src import distributed
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
+from jaxcp.files import atomic_path
 from jaxcp.kernels import hardware
 from jaxcp.messages import InputError
 
@@ -83,21 +86,39 @@ def process_count() -> int:
     return distributed.global_state.num_processes or 1
 
 
+def from_every_host(value: T) -> list[T]:
+    """Each process's `value`, in their order, as JSON carries it."""
+    if process_count() == 1:
+        return [value]
+    message = json.dumps(value).encode()
+    size = 2 ** int(_from_all(np.int32(len(message))).max()).bit_length()  # each size is a program to compile
+    return [json.loads(row.tobytes()) for row in _from_all(np.frombuffer(message.ljust(max(size, 4096)), np.uint8))]
+
+
 def on_first_host(fn: Callable[[], T]) -> T:
     """Run `fn` in process 0 alone, while the others wait. All get its result, as JSON carries it, or its refusal."""
     if process_count() == 1:
         return fn()
-    message = b""
-    if jax.process_index() == 0:
-        try:
-            message = json.dumps({"result": fn()}).encode()
-        except InputError as error:
-            message = json.dumps({"error": str(error)}).encode()
-    size = int(_from_all(np.int32(len(message)))[0])
-    answer = json.loads(_from_all(np.frombuffer(message.ljust(size), np.uint8))[0].tobytes())
-    if "error" in answer:
+    answer: dict[str, Any] = {}
+    try:
+        answer["result"] = None if jax.process_index() else fn()
+    except InputError as error:
+        answer["error"] = str(error)
+    if "error" in (answer := from_every_host(answer)[0]):
         raise InputError(answer["error"])
     return answer["result"]
+
+
+@contextlib.contextmanager
+def shared_path(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """As `atomic_path`, but with one scratch path for all processes, which replaces `path` once all have finished."""
+    with contextlib.ExitStack() as stack:
+        draft = Path(on_first_host(lambda: str(stack.enter_context(atomic_path(path)))))
+        if not all(from_every_host(draft.parent.is_dir())):
+            raise InputError(f"not every host sees {Path(path).parent}; use a file system that they share")
+        yield draft
+        wait_for_hosts()
+    wait_for_hosts()
 
 
 def wait_for_hosts() -> None:

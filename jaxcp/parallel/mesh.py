@@ -50,7 +50,25 @@ def make_mesh(*, devices: Devices = None, **sizes: int) -> Mesh:
         raise InputError(
             f"mesh {layout} needs {needed} devices, not {len(chosen)}; change the mesh or the device count"
         )
-    return Mesh(np.asarray(chosen[:needed]).reshape(shape), AXES, axis_types=(AxisType.Explicit,) * len(AXES))
+    mesh = Mesh(np.asarray(chosen[:needed]).reshape(shape), AXES, axis_types=(AxisType.Explicit,) * len(AXES))
+    if chosen[0].platform == "cpu" and mesh.is_multi_process:
+        with jax.set_mesh(mesh):
+            jax.block_until_ready(_connect(np.float32(1)))
+    return mesh
+
+
+@jax.jit
+def _connect(x: jax.Array) -> jax.Array:
+    """Use every group of devices once. gloo gives a new group 30 seconds to meet, and a peer may compile for longer."""
+
+    def local(x: jax.Array) -> jax.Array:
+        for count in range(1, len(live) + 1):
+            for group in itertools.combinations(live, count):
+                x = jax.lax.psum(x, group)
+        return x
+
+    live = live_axes(AXES)
+    return jax.shard_map(local, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)(x)
 
 
 def auto_mesh(*, heads: int, branches: int = 1, devices: Devices = None) -> Mesh:

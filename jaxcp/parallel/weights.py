@@ -92,6 +92,7 @@ def weight_layout(shape: tuple[int, ...], mesh: Mesh) -> tuple[tuple[int, ...], 
     return (*shape[:-1], shape[-1] + padding), NamedSharding(mesh, jax.P(*[None] * (len(shape) - 1), over))
 
 
+@jax.jit
 def _gather(x: Array) -> Array:
     """Shards are stacked on a new first axis. To gather along the last, XLA would keep a transposed copy of a stack."""
     if not (over := mesh_axes_of(x, -1)):

@@ -12,8 +12,8 @@ from jaxtyping import Array, Int, UInt32
 
 from jaxcp.checkpoint.readers import read_json
 from jaxcp.checkpoint.tensor import damaged
-from jaxcp.files import atomic_path
 from jaxcp.messages import InputError
+from jaxcp.parallel.hosts import on_first_host, shared_path
 from jaxcp.parallel.weights import ShardedWeight, is_sharded
 
 Weights = dict[str, ShardedWeight]
@@ -44,15 +44,15 @@ class TrainState:
         return with_weights(self.frozen, {k: dataclasses.replace(w, dtype=w.array.dtype) for k, w in weights.items()})
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write all but the frozen weights to a folder, which appears whole or not at all."""
+        """Write all but the frozen weights to a folder, which appears whole or not at all. Every process calls it."""
         import orbax.checkpoint as ocp
 
         entries = self._entries()
-        with atomic_path(path) as draft, ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
-            draft.mkdir()
+        with shared_path(path) as draft, ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
+            draft.mkdir(exist_ok=True)
             checkpointer.save(draft / "arrays", {name: _array(x) for name, x in entries.items()})
             shapes = {name: x.shape for name, x in entries.items()}
-            (draft / _INDEX).write_text(json.dumps({"version": VERSION, "shapes": shapes}))
+            on_first_host(lambda: (draft / _INDEX).write_text(json.dumps({"version": VERSION, "shapes": shapes})))
 
     def restore(self, path: str | os.PathLike[str]) -> "TrainState":
         """What `save` wrote on any mesh, laid out as this state is. This state is used up, to make room."""

@@ -1,10 +1,12 @@
 """Generated frames, which know their rate and how they were made."""
 
+import collections
 import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -59,3 +61,11 @@ def save_video(
     media.check_output(path, getattr(video, "frames", None))
     fps = getattr(video, "fps", 16) if fps is None else fps
     media.save_video(video, path, fps=fps, metadata=getattr(video, "metadata", None) if metadata is None else metadata)
+
+
+def save_once(stream: VideoStream, path: str | os.PathLike[str]) -> None:
+    """Of several processes the first writes the file, and the others only take their part in making the frames."""
+    if jax.process_index() == 0:
+        save_video(stream, path)
+    else:
+        collections.deque(stream, maxlen=0)

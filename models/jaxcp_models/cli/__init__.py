@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import textwrap
 import traceback
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ import typer
 
 from jaxcp import InputError
 from jaxcp.parallel import lost_a_peer, process_count, wait_for_hosts
+from jaxcp_models.cli.check import check
 from jaxcp_models.cli.convert import convert
 from jaxcp_models.cli.generate import generate
 from jaxcp_models.cli.plan import plan
@@ -26,7 +28,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.callback()(lambda: None)
-for command in (generate, encode, decode, train, convert, plan):
+for command in (generate, encode, decode, train, convert, plan, check):
     app.command()(command)
 
 
@@ -44,7 +46,8 @@ def run(args: Sequence[str]) -> int:
         if usage or isinstance(error, InputError | OSError):
             message, status = usage() if usage else str(error), 1 if isinstance(error, OSError) else 2
         elif lost_a_peer(error):
-            message, status = "another process of this job has stopped; see its log, then start them all again", 1
+            cause, status = textwrap.shorten(str(error), 300), 1
+            message = f"another process of this job has stopped ({cause}); see its log, then start them all again"
         elif ran_out_of_memory(error):
             message, status = (
                 "out of memory; stop other programs on the devices, or use a smaller clip or more devices",

@@ -1,6 +1,5 @@
 """`jaxcp generate`."""
 
-import collections
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,7 +16,7 @@ from jaxcp_models.planning.hardware import Hardware
 from jaxcp_models.planning.plan import Job, choose
 from jaxcp_models.request import Request
 from jaxcp_models.texts import read_prompts
-from jaxcp_models.video import VideoStream
+from jaxcp_models.video import VideoStream, save_once
 from jaxcp_models.windows import plan_windows
 
 _TEXT_BATCH = 16  # well within what the text encoder's cache holds
@@ -137,13 +136,10 @@ def _check_output(path: Path, frames: int | None = None) -> None:
 
 
 def _save(pipe: Pipeline, stream: VideoStream, out: Path) -> None:
-    if jax.process_index():  # the others only take their part in the work
-        collections.deque(stream, maxlen=0)
-        return
     try:
-        save_video(stream, out)
+        save_once(stream, out)
     except BaseException:
-        if pipe.latents is not None:
+        if pipe.latents is not None and jax.process_index() == 0:
             save_video(pipe.latents, kept := out.with_suffix(".latents.npy"))
             jaxcp.note(f"decoding did not finish; `jaxcp decode {kept}` can try again")
         raise

@@ -1,6 +1,8 @@
 """`jaxcp train`."""
 
 import contextlib
+import dataclasses
+import math
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +16,9 @@ from jaxcp_models.checkpoints import open_checkpoint
 from jaxcp_models.cli import options
 from jaxcp_models.cli.options import option
 from jaxcp_models.loading import check_mesh, keep_compiled_programs
+from jaxcp_models.planning.hardware import Hardware
+from jaxcp_models.planning.plan import Job
+from jaxcp_models.planning.training import choose_for_training
 
 
 def train(
@@ -23,7 +28,9 @@ def train(
     preset: options.PresetName = None,
     steps: Annotated[int | None, option("The step to stop at. Default: 1000.")] = None,
     batch: Annotated[int | None, option("Clips in a step, over all devices. Default: 1.")] = None,
-    accumulate: Annotated[int | None, option("Cut a batch into so many passes, to save memory. Default: 1.")] = None,
+    accumulate: Annotated[
+        int | None, option("Cut a batch into so many passes, to save memory. Default: as needed.")
+    ] = None,
     seed: Annotated[int | None, option("For the clips' order and the noise. Default: 0.")] = None,
     lora_rank: Annotated[int | None, option("Train a LoRA of this rank, and not every weight.")] = None,
     expert: Annotated[str | None, option("Which of two experts to train.", "high|low")] = None,
@@ -44,6 +51,9 @@ def train(
     dtype: options.Dtype = None,
     devices: options.Devices = None,
     layout: options.Layout = None,
+    coordinator: options.Coordinator = None,
+    num_processes: options.NumProcesses = None,
+    process_id: options.ProcessId = None,
 ) -> None:
     """Fine-tune a model on captioned clips. The same command again resumes, on any mesh."""
     given = dict(locals())
@@ -55,6 +65,7 @@ def train(
     from jaxcp_models.training.settings import Settings
 
     settings = Settings(**{name: given[name] for name in Settings.__dataclass_fields__})
+    jaxcp.join_hosts(coordinator, num_processes, process_id)
     mesh = options.set_up_devices(devices, layout)
     if mesh is not None:
         check_mesh(mesh, devices)
@@ -71,13 +82,15 @@ def train(
             clips = find_clips(data, known_sources(folder.cache))
             checkpoint = open_checkpoint(source, preset)
             settings = settings.resolve(checkpoint.preset)
+            dataset = Dataset(clips, checkpoint, base, settings, folder.cache)
+            largest = max(map(dataset.size_of, dataset.buckets), key=math.prod)
+            flat = jaxcp.make_mesh(devices=devices if mesh is None else mesh.devices)
+            job, hardware = Job(checkpoint.preset, *largest, number), Hardware.of(flat)
+            plan = choose_for_training(job, hardware, settings, mesh and mesh.shape, fixed=accumulate is not None)
+            settings = dataclasses.replace(settings, accumulate=plan.accumulate)
             start = Record(latest.step if latest else 0, base, checkpoint.preset.name, settings)
-            each_pass = -(-settings.batch // settings.accumulate)
-            mesh = mesh or jaxcp.auto_mesh(heads=checkpoint.preset.dit.heads, branches=each_pass, devices=devices)
-            loop = Loop(
-                folder, start, checkpoint, Dataset(clips, checkpoint, base, settings, folder.cache), mesh, number
-            )
-            loop.check_memory()
+            mesh = mesh or jaxcp.make_mesh(devices=devices, **plan.mesh)
+            loop = Loop(folder, start, checkpoint, dataset, mesh, number)
             stack.enter_context(folder.held(start if latest else None))
         if start.step >= settings.steps:
             return jaxcp.note(f"{out} is at step {start.step} already; give a larger --steps to go on")

@@ -24,7 +24,7 @@ def remedies(job: Job, hardware: Hardware, fits: Fits = _generates) -> list[str]
     preset, change = job.preset, dataclasses.replace
     sixteen = hardware.dtype if hardware.dtype.itemsize == 2 else jaxcp.resolve_dtype("bf16")
     dtypes = [(f"--dtype {'fp16' if sixteen == np.float16 else 'bf16'}", change(job, dtype=sixteen), hardware)]
-    flag = "--frames" if preset.overlap is None else "--frames (or --window)"
+    flag = "--frames" if preset.overlap is None or fits is not _generates else "--window"
     lengths = [(f"{flag} {n}", change(job, frames=n), hardware) for n in range(job.frames, 1, -preset.time_stride)]
     sides = [
         [max(1, side * k // 16 // preset.grid) * preset.grid for side in (job.height, job.width)] for k in range(16)

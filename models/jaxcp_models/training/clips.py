@@ -11,9 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxcp import InputError, note
+from jaxcp.parallel import from_every_host
 from jaxcp_models import images, media
 from jaxcp_models.presets import Preset
 from jaxcp_models.texts import read_caption
@@ -65,17 +67,16 @@ def find_clips(folder: Path, known: Mapping[str, Source]) -> list[Clip]:
     if not paths:
         raise InputError(f"{folder} holds no clips; add videos or images (.mp4, .png, ...), each with a .txt caption")
     clips, problems = [], []
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for path, probed in zip(paths, pool.map(functools.partial(_probe, known=known), paths), strict=True):
-            name, caption = path.relative_to(folder).as_posix(), ""
-            try:
-                caption = _caption(path, captions.get(_stem(path), []))
-            except InputError as error:
-                problems.append(f"{name} {error}")
-            if isinstance(probed, str):
-                problems.append(f"{name} {probed}")
-            else:
-                clips.append(Clip(path, name, caption, *probed))
+    for path, probed in zip(paths, _probe_all(paths, known), strict=True):
+        name, caption = path.relative_to(folder).as_posix(), ""
+        try:
+            caption = _caption(path, captions.get(_stem(path), []))
+        except InputError as error:
+            problems.append(f"{name} {error}")
+        if isinstance(probed, str):
+            problems.append(f"{name} {probed}")
+        else:
+            clips.append(Clip(path, name, caption, *probed))
     if problems:
         raise InputError(f"fix or remove these in {folder}: {'; '.join(dict.fromkeys(problems))}")
     alone = [captions[stem][0].relative_to(folder).as_posix() for stem in captions.keys() - set(map(_stem, paths))]
@@ -126,6 +127,18 @@ def _caption(clip: Path, candidates: list[Path]) -> str:
         return read_caption(candidates[0])
     except InputError as error:
         raise InputError(f"has a caption, {candidates[0].name}, that {error}") from error
+
+
+def _probe_all(paths: list[Path], known: Mapping[str, Source]) -> list[tuple[str, Source] | str]:
+    """Each process reads its share of the files, and tells the others."""
+    count = jax.process_count()
+    if len(set(from_every_host(len(paths)))) > 1:
+        raise InputError("the hosts find different clips; give DATA on a file system that they share")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        own = list(pool.map(functools.partial(_probe, known=known), paths[jax.process_index() :: count]))
+    shares = from_every_host(own)
+    found = (shares[index % count][index // count] for index in range(len(paths)))
+    return [x if isinstance(x, str) else (x[0], Source(*x[1])) for x in found]
 
 
 def _probe(path: Path, known: Mapping[str, Source]) -> tuple[str, Source] | str:

@@ -1,6 +1,7 @@
 """Clips as a DiT takes them. Each is encoded once, into a file that is named after all that went into it."""
 
 import hashlib
+import itertools
 import json
 import math
 from collections import defaultdict
@@ -8,12 +9,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 import jaxcp
 from jaxcp.checkpoint import Tensor, read_tensors, write_safetensors
+from jaxcp.parallel import wait_for_hosts
 from jaxcp.training import Batch, Sample
 from jaxcp_models import images, media
 from jaxcp_models.checkpoints import Checkpoint
@@ -74,17 +77,19 @@ class Dataset:
         return self._longest[size], *size
 
     def encode(self, mesh: Mesh, dtype: DTypeLike) -> None:
-        """Fill the gaps in the cache."""
+        """Fill the gaps in the cache. Each process takes its share of them, on its own devices."""
+        mesh, own = jaxcp.make_mesh(devices=mesh.local_devices), slice(jax.process_index(), None, jax.process_count())
         self._cache.mkdir(exist_ok=True)
         with jaxcp.atomic_path(self._cache / _SOURCES) as draft:
             draft.write_text(json.dumps({clip.digest: clip.source for clip in self.clips}))
-        captions = [x for x in dict.fromkeys(["", *(c.caption for c in self.clips)]) if not _is_whole(self._file(x))]
+        captions = list(dict.fromkeys(["", *(clip.caption for clip in self.clips)]))
+        captions = [caption for caption in captions[own] if not _is_whole(self._file(caption))]
         for start in range(0, len(captions), _CAPTIONS_AT_ONCE):
             group = captions[start : start + _CAPTIONS_AT_ONCE]
             texts = Pipeline(self._checkpoint, None, list(mesh.devices.flat), dtype).encode_text(group)
             for caption, text in zip(group, texts, strict=True):
                 write_safetensors(self._file(caption), {"text": Tensor.of(text[: text.any(1).sum()])})
-        if missing := [clip for bucket in self.buckets for clip in bucket if not _is_whole(self._file(clip))]:
+        if missing := [clip for clip in list(itertools.chain(*self.buckets))[own] if not _is_whole(self._file(clip))]:
             vae = self._checkpoint.parts["vae"].load(mesh, dtype)
             for clip in jaxcp.progress(missing, "clips"):
                 with jaxcp.notes_held():  # which hides each clip's own bars
@@ -92,6 +97,7 @@ class Dataset:
                 if not all(np.isfinite(x).all() for x in arrays.values()):
                     raise jaxcp.InputError(f"the VAE gave NaN or infinity for {clip.name}; use --dtype fp32")
                 write_safetensors(self._file(clip), {name: Tensor.of(x) for name, x in arrays.items()})
+        wait_for_hosts()
 
     def load(self, clips: Sequence[Clip]) -> Batch:
         """Clips of one bucket, on the current mesh."""

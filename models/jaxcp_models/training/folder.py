@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
+import jax
 
 from jaxcp import InputError, atomic_path, check_writable
 from jaxcp.checkpoint import KeyTable, export_weights, lora_tensors, write_safetensors
+from jaxcp.parallel import from_every_host, on_first_host, shared_path
 from jaxcp.training import TrainState, lora_changes
 from jaxcp_models.runs import write_weights
 from jaxcp_models.training.settings import Settings
@@ -76,45 +78,57 @@ class RunFolder:
 
     @contextlib.contextmanager
     def held(self, latest: Record | None) -> Iterator[None]:
-        """Keep other processes out, and undo whatever was written after `latest`."""
-        self.path.mkdir(parents=True, exist_ok=True)
+        """Keep other jobs out, and undo whatever was written after `latest`."""
         with contextlib.ExitStack() as stack:
-            with contextlib.suppress(filelock.Timeout):
-                stack.enter_context((lock := filelock.FileLock(self.path / _LOCK, timeout=0)).acquire())
-            step = latest.step if latest else 0
-            if not lock.is_locked or max(self._steps(), default=0) != step:
-                raise InputError(f"another jaxcp is training in {self.path}; stop it, or start another run with -o")
-            for draft in [*self.path.glob(".jaxcp-partial-*"), *self.path.glob("*/.jaxcp-partial-*")]:
-                shutil.rmtree(draft, ignore_errors=True)
-            _write(self.path / MARKER, json.dumps({"version": VERSION}))
-            lines = self._metrics.read_text(errors="replace").splitlines(True) if self._metrics.exists() else []
-            _write(self._metrics, "".join(line for line in lines if 0 < _step_of(line) <= step))
-            if latest:
-                self._publish(latest)
+            on_first_host(lambda: self._take(stack, latest))
+            if not all(from_every_host((self.path / MARKER).exists())):
+                raise InputError(f"not every host sees {self.path}; give -o a folder on a file system that they share")
             yield
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         """Add a step's line."""
-        with self._metrics.open("a") as file:
-            file.write(json.dumps(metrics) + "\n")
+        if jax.process_index() == 0:
+            with self._metrics.open("a") as file:
+                file.write(json.dumps(metrics) + "\n")
 
     @contextlib.contextmanager
     def saving(self, state: TrainState, table: KeyTable, record: Record) -> Iterator[None]:
         """Write a checkpoint at once, but add it to the run only if the block finishes."""
         folder = self.checkpoint(record.step)
         folder.parent.mkdir(exist_ok=True)
-        with atomic_path(folder) as draft:
-            draft.mkdir()
+        with shared_path(folder) as draft:
+            draft.mkdir(exist_ok=True)
             state.save(draft / "state")
             if record.settings.lora_rank:
                 tensors = lora_tensors(lora_changes(state.result()), table, "diffusion_model.")
             else:
                 tensors = export_weights(state.result(), table)
-            write_safetensors(draft / record.weights, tensors)
-            settings = dataclasses.asdict(record.settings)
-            _write(draft / _RECORD, json.dumps({"base": record.base, "preset": record.preset, "settings": settings}))
+            if jax.process_index() == 0:
+                write_safetensors(draft / record.weights, tensors)
+                settings = dataclasses.asdict(record.settings)
+                _write(
+                    draft / _RECORD, json.dumps({"base": record.base, "preset": record.preset, "settings": settings})
+                )
+            else:  # a read gathers, so all take part; tensors of one dtype are written in their own order
+                for tensor in tensors.values():
+                    tensor.read()
             yield
-        self._publish(record)
+        on_first_host(lambda: self._publish(record))
+
+    def _take(self, stack: contextlib.ExitStack, latest: Record | None) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(filelock.Timeout):
+            stack.enter_context((lock := filelock.FileLock(self.path / _LOCK, timeout=0)).acquire())
+        step = latest.step if latest else 0
+        if not lock.is_locked or max(self._steps(), default=0) != step:
+            raise InputError(f"another jaxcp is training in {self.path}; stop it, or start another run with -o")
+        for draft in [*self.path.glob(".jaxcp-partial-*"), *self.path.glob("*/.jaxcp-partial-*")]:
+            shutil.rmtree(draft, ignore_errors=True)
+        _write(self.path / MARKER, json.dumps({"version": VERSION}))
+        lines = self._metrics.read_text(errors="replace").splitlines(True) if self._metrics.exists() else []
+        _write(self._metrics, "".join(line for line in lines if 0 < _step_of(line) <= step))
+        if latest:
+            self._publish(latest)
 
     def _publish(self, record: Record) -> None:
         weights = (self.checkpoint(record.step) / record.weights).relative_to(self.path).as_posix()

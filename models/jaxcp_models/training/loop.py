@@ -15,14 +15,12 @@ from jaxcp.training import Trainer, TrainState, add_lora
 from jaxcp_models.checkpoints import Checkpoint
 from jaxcp_models.parts import Part, abstract_model
 from jaxcp_models.pipeline import Pipeline
-from jaxcp_models.residency import size_of
 from jaxcp_models.training.clips import batches
 from jaxcp_models.training.dataset import Dataset
 from jaxcp_models.training.folder import Record, RunFolder
 from jaxcp_models.training.objective import make_trainer
-from jaxcp_models.video import save_video
+from jaxcp_models.video import save_once
 
-_GIB = 2**30
 _REPORT_SECONDS = 15
 
 
@@ -41,17 +39,6 @@ class Loop:
     def part(self) -> Part:
         """The DiT that is trained."""
         return self.checkpoint.parts[self.start.settings.role]
-
-    def check_memory(self) -> None:
-        """Refuse a model whose weights, gradient and moments alone would not fit."""
-        settings = self.start.settings
-        whole = size_of(abstract_model(self.part.config)) * (4 + bool(settings.ema) + (settings.accumulate > 1))
-        needed = (self.part.nbytes(self.dtype) if settings.lora_rank else whole) / self.mesh.size
-        if needed > (free := jaxcp.free_memory(self.mesh)):
-            raise jaxcp.InputError(
-                f"training needs over {needed / _GIB:.1f} GiB on each device, and {free / _GIB:.1f} GiB are free; "
-                f"use more devices or {'a smaller model' if settings.lora_rank else '--lora-rank 32'}"
-            )
 
     def describe(self) -> None:
         """Note what is about to be done."""
@@ -132,7 +119,7 @@ class Loop:
         prompt = clip.caption if settings.sample_prompt is None else settings.sample_prompt
         (path := self.folder.path / "samples" / f"{step:06}.mp4").parent.mkdir(exist_ok=True)
         with jaxcp.notes_held(), jax.set_mesh(None):
-            save_video(pipe.stream(prompt, frames=frames, height=height, width=width, image=image), path)
+            save_once(pipe.stream(prompt, frames=frames, height=height, width=width, image=image), path)
         jaxcp.note(f"wrote {path}")
 
 

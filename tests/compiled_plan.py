@@ -1,0 +1,61 @@
+"""The step that a plan describes, at full size, compiled for hardware that is not there."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jaxcp.parallel.weights import ShardedWeight, weight_layout
+from jaxcp_models import catalog, denoise
+from jaxcp_models.dit import with_mlp_chunks
+from jaxcp_models.parts import abstract_model
+from jaxcp_models.planning.hardware import Hardware
+from jaxcp_models.planning.plan import Job, choose
+from tests.h100 import compile_for, h100_mesh, on
+from tests.tpu import tpu_mesh
+
+_STAND_INS = {"rtx4060": "rtx4090", "a100-40gb": "h100"}
+
+
+def plan_for(model, hardware, **mesh):
+    """The model's default clip."""
+    preset, hardware = catalog.named(model), Hardware.named(hardware)
+    return choose(Job(preset, preset.frames, preset.height, preset.width, hardware.dtype), hardware, mesh or None)
+
+
+def mesh_for(plan):
+    name = plan.hardware.name
+    if plan.hardware.platform == "tpu":
+        return tpu_mesh(f"{name}:2x{plan.hardware.count // 2}", **plan.mesh)
+    return h100_mesh(_STAND_INS.get(name, name), **plan.mesh)
+
+
+def compiled_step(plan):
+    """Weights that the step does not read are kept as arguments, since they stay on the device all the same."""
+    mesh, job, config = mesh_for(plan), plan.job, plan.job.preset.dit
+    branches, whole = job.branches // plan.passes, abstract_model(config, job.dtype)
+
+    def sharded(x, offloaded=False):
+        shape, sharding = weight_layout(x.shape, mesh)
+        if offloaded and x.ndim > 2:  # absent devices have no kinds of memory, but their abstract mesh does
+            sharding = jax.NamedSharding(mesh.abstract_mesh, sharding.spec, memory_kind="pinned_host")
+        return ShardedWeight(jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding), x.shape[-1], x.dtype)
+
+    dit = with_mlp_chunks(whole, plan.mlp_chunks)
+    if plan.weights != "whole":
+        blocks, dit = dit.blocks, jax.tree.map(sharded, dit)
+        dit.blocks = jax.tree.map(functools.partial(sharded, offloaded=plan.weights == "offloaded"), blocks)
+
+    def array(*shape):
+        return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        text = on(mesh, array(branches, config.text_length, config.text_dim))
+        contexts = [jax.eval_shape(denoise._context, on(mesh, whole), text, None)] * plan.passes
+
+    def step(dit, latents, timestep, contexts, scale):
+        return denoise.predict(dit, latents, None, timestep, contexts[0], scale, scale, branches=branches)
+
+    return compile_for(
+        mesh, step, dit, array(*job.grid, config.in_channels), array(1), contexts, array(), keep_unused=True
+    )

@@ -27,9 +27,7 @@ def a_users_files(tmp_path, monkeypatch):
     """Every file that an example names without making it."""
     monkeypatch.chdir(tmp_path)
     real = Repo.open
-    monkeypatch.setattr(
-        Repo, "open", lambda name, *a: real(demo.FOLDER if str(name).startswith("Wan-AI/") else name, *a)
-    )
+    monkeypatch.setattr(Repo, "open", lambda name, *a: real(demo.FOLDER if "Wan-AI/" in str(name) else name, *a))
     rng, parts = np.random.default_rng(0), open_checkpoint("demo").parts
     Path("clips").mkdir()
     jaxcp_models.save_video(rng.uniform(-1, 1, (5, 32, 32, 3)), "clips/fox.mp4")
@@ -49,6 +47,8 @@ def a_users_files(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.stem)
 def test_the_examples_run(page, a_users_files):
     names = {}
+    if " RUN " in "".join(code for _, code in BLOCK.findall(page.read_text())):
+        assert cli.run(["train", "clips", "-o", "RUN", "--steps=1", "--lora-rank=2", "--devices=1"]) == 0
     for language, code in BLOCK.findall(page.read_text()):
         if language == "python":
             exec(code, names)

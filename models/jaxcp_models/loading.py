@@ -74,3 +74,10 @@ def check_mesh(mesh: Mesh, devices: int | None, stages: bool = False) -> None:
         raise jaxcp.InputError("the mesh needs Explicit axes named data, ring or ulysses; make it with jaxcp.make_mesh")
     if mesh.shape.get("stage", 1) > 1 and not stages:
         raise jaxcp.InputError("only generating runs over the stage axis; put those devices on ulysses or ring")
+
+
+def load_vae(model: str | os.PathLike[str], *, mesh: Mesh | None = None, dtype: DTypeLike | None = None) -> VAE:
+    """The VAE of a whole model, or one that lies alone, by hub id or folder. Its weights are on all of `mesh`."""
+    with jax.set_mesh(mesh):
+        dtype = jaxcp.resolve_dtype(dtype)
+    return find_vae(Repo.open(demo.locate(model))).load(mesh, dtype)

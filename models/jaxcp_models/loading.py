@@ -10,10 +10,13 @@ from jax.sharding import AxisType, Mesh
 from jax.typing import DTypeLike
 
 import jaxcp
+from jaxcp.checkpoint import Repo
 from jaxcp_models.checkpoints import open_checkpoint
 from jaxcp_models.pipeline import Pipeline
 from jaxcp_models.planning.hardware import in_bytes
 from jaxcp_models.single_files import LoraSpec, Source, check_loras
+from jaxcp_models.vae import VAE
+from jaxcp_models.vae.find import find_vae
 
 
 def load(
@@ -80,4 +83,4 @@ def load_vae(model: str | os.PathLike[str], *, mesh: Mesh | None = None, dtype: 
     """The VAE of a whole model, or one that lies alone, by hub id or folder. Its weights are on all of `mesh`."""
     with jax.set_mesh(mesh):
         dtype = jaxcp.resolve_dtype(dtype)
-    return find_vae(Repo.open(demo.locate(model))).load(mesh, dtype)
+    return find_vae(Repo.open(model)).load(mesh, dtype)

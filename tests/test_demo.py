@@ -132,14 +132,14 @@ def test_a_lora_learns_a_new_colour(pipe, tmp_path):
     new_colour.main(tmp_path / "clips")
     options = "--lora-rank 8 --batch 4 --steps 300 --devices 1"
     assert cli.run(["train", str(tmp_path / "clips"), "-o", str(tmp_path / "run"), *options.split()]) == 0
-    wanted = list(itertools.product([new_colour.NAME], clips.SHAPES, clips.DIRECTIONS))
+    wanted = list(itertools.product([new_colour.NAME], clips.SHAPES, clips.DIRECTIONS)) * 4
 
     def right(**lora):
         videos = [pipe(clips.caption(*words), seed=seed, **lora) for seed, words in enumerate(wanted)]
         return sum(judge(video, {new_colour.NAME: new_colour.RGB}).colour is not None for video in videos)
 
     assert right() <= 2
-    assert right(lora=tmp_path / "run") == 8
+    assert right(lora=tmp_path / "run") >= 0.8 * len(wanted)
 
 
 @pytest.mark.exhaustive

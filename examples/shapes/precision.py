@@ -9,7 +9,7 @@ import jaxcp_models
 MODES = {
     "bf16": ("bf16", {}),
     "fp16": ("fp16", {}),
-    **{f"TeaCache {drift}": ("fp32", {"teacache": drift}) for drift in (0.5, 1.0, 2.0)},
+    **{f"TeaCache {drift}": ("fp32", {"teacache": drift}) for drift in (0.1, 0.2, 0.5)},
 }
 
 

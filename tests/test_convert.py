@@ -103,6 +103,7 @@ def test_a_run_exports_its_lora_or_its_model(tiny, tmp_path):
             convert(run, tmp_path / f"{name}-store") == convert(run, tmp_path / f"{name}-out", "--to", "diffusers") == 0
         )
     assert [file.name for file in (tmp_path / "lora-out").iterdir()] == ["pytorch_lora_weights.safetensors"]
+    assert convert(tmp_path / "lora", tmp_path / "lora-out", "--to", "diffusers", "--overwrite") == 0
     models = [open_checkpoint(tmp_path / name) for name in ("lora", "full", "lora-store", "full-store", "full-out")]
     for model in *models, *(open_checkpoint(tiny()).with_loras(tmp_path / name) for name in ("lora", "lora-out")):
         assert_close(values(model.parts["dit"].baked()), merged, 1e-6)
@@ -152,6 +153,10 @@ def test_nothing_is_overwritten_unasked(tiny, tmp_path, refused):
     refused("destroy its own source", model, model / "vae", "--overwrite")
     refused("holds no checkpoint", model, tmp_path, "--overwrite")
     refused("is not a folder", model, model / "vae/config.json", "--overwrite")
+    for name in "loras/style_lora.safetensors", "project/config.json":
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text("{}")
+        refused("never replaced", model, (tmp_path / name).parent, "--overwrite")
     assert convert(model, tmp_path / "out", "--overwrite") == 0
     assert json.loads((tmp_path / "out/jaxcp.json").read_text())["parts"].keys() == {"dit", "vae", "text"}
 

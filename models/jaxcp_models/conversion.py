@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,6 +26,8 @@ from jaxcp_models.single_files import LoraSpec, Source, check_loras
 
 Weights = Mapping[str, Tensors]
 Plan = tuple[Weights, Callable[[Weights], None]]  # what is to be written, and how
+
+_EXPORTED_LORA = re.compile(r"(lora|pytorch_lora_weights)(_(high|low)_noise)?\.safetensors")
 
 
 def convert(
@@ -119,12 +122,27 @@ def _check_destination(destination: Source, to: Layout | None, overwrite: bool) 
     if path.exists() and not (path.is_file() if one_file else path.is_dir()):
         raise InputError(f"{destination} exists and is not a {'file' if one_file else 'folder'}; choose another path")
     if path.is_file() or (path.is_dir() and any(path.iterdir())):
+        if path.is_dir() and not _is_checkpoint(path):
+            raise InputError(
+                f"{destination} exists and holds no checkpoint of its own, so it is never replaced; "
+                "name a new folder or a .safetensors file inside it"
+            )
         if not overwrite:
             raise InputError(f"{destination} exists; choose another path, or pass --overwrite to replace it")
-        marks = ("jaxcp.json", "model_index.json", "config.json", "*_model/config.json", "*lora*.safetensors")
-        if path.is_dir() and not any(any(path.glob(mark)) for mark in marks):
-            raise InputError(f"{destination} holds no checkpoint, so --overwrite leaves it alone; choose another path")
     return path
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    """Whether `convert` could have written it. A collection of LoRAs, or a project with a config, must not be lost."""
+
+    def has(*patterns: str) -> bool:
+        return any(any(folder.glob(pattern)) for pattern in patterns)
+
+    return (
+        has("jaxcp.json", "model_index.json", "*_noise_model/config.json")
+        or (has("config.json") and has("*.safetensors", "*.pth", "*.bin"))
+        or all(_EXPORTED_LORA.fullmatch(file.name) for file in folder.iterdir())
+    )
 
 
 def _check_room(path: Path, parts: Mapping[str, Part], weights: Weights) -> int:

@@ -98,6 +98,17 @@ def test_a_run_has_metrics_checkpoints_and_weights(whole, tiny, capsys):
     assert "at step 6 already" in capsys.readouterr().err and len(curve(run)) == 6
 
 
+def test_a_sample_that_cannot_be_made_does_not_stop_the_run(whole, tiny, tmp_path, capsys, monkeypatch):
+    def stream(*args, **options):
+        raise jaxcp.InputError("out of memory")
+
+    monkeypatch.setattr("jaxcp_models.pipeline.Pipeline.stream", stream)
+    run = shutil.copytree(whole[1], tmp_path / "run")
+    assert train(whole[0], run, tiny(), "--steps 7 --sample-every 7") == 0
+    assert "no sample at step 7: out of memory" in capsys.readouterr().err
+    assert "000007" in (run / "weights.json").read_text()
+
+
 def test_a_run_resumes_only_as_what_it_is(whole, tiny, capsys):
     data, run = whole
     assert "--lora-rank 0, not 4" in refusal(capsys, data, run, tiny(), "--lora-rank 4")

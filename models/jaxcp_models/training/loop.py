@@ -118,8 +118,13 @@ class Loop:
         image = next(self.dataset.frames(clip))[0] if pipe.preset.image == "channels" else None
         prompt = clip.caption if settings.sample_prompt is None else settings.sample_prompt
         (path := self.folder.path / "samples" / f"{step:06}.mp4").parent.mkdir(exist_ok=True)
-        with jaxcp.notes_held(), jax.set_mesh(None):
-            save_once(pipe.stream(prompt, frames=frames, height=height, width=width, image=image), path)
+        try:
+            with jaxcp.notes_held(), jax.set_mesh(None):
+                save_once(pipe.stream(prompt, frames=frames, height=height, width=width, image=image), path)
+        except jaxcp.InputError as error:  # such as too little memory, which must not cost the steps not yet saved
+            if self.mesh.is_multi_process:  # the others may be waiting for this one
+                raise
+            return jaxcp.note(f"made no sample at step {step}: {error}")
         jaxcp.note(f"wrote {path}")
 
 

@@ -1,5 +1,6 @@
 """What `--lora`, `--dit`, `--vae` and `--text-encoder` take, and the videos that come of them."""
 
+import dataclasses
 import re
 import shutil
 
@@ -9,16 +10,19 @@ import pytest
 
 import jaxcp_models
 from jaxcp import InputError
-from jaxcp_models import cli
+from jaxcp.checkpoint import Repo, read_tensors
+from jaxcp_models import cli, runs
 from jaxcp_models.checkpoints import open_checkpoint
+from jaxcp_models.encoders.text import TextEncoder
 from jaxcp_models.single_files import Spec
+from jaxcp_models.vae.find import find_vae
 from tests import toy
 from tests.formats import write_gguf
 from tests.support import SHARDED, assert_close, mesh_of
 from tests.test_convert import values
 from tests.test_lora import make, merged_f32, save
 from tests.test_pipeline import compiles
-from tests.tiny import parts_of
+from tests.tiny import TEXT, VAE, parts_of, random_part
 
 CALL = {"frames": 5, "height": 32, "width": 32, "timesteps": [1000, 500], "guidance": 1}
 FLAGS = ["--frames", "5", "--height", "32", "--width", "32", "--timesteps", "1000,500", "--guidance", "1"]
@@ -74,6 +78,28 @@ def test_each_expert_gets_its_own_files(tiny, tmp_path):
         open_checkpoint(tiny("experts"), dit=first)
     with pytest.raises(InputError, match="has one DiT"):
         open_checkpoint(tiny()).with_loras(f"{both}:low")
+
+
+def test_a_run_for_each_expert(tiny, tmp_path):
+    base = tiny("experts")
+    for name, role in ("first", "dit"), ("second", "dit_low"):
+        (tmp_path / name).mkdir()
+        save(tmp_path / name / "a", make(values=arrays(), layers=LAYERS[:1])[0])
+        runs.write_weights(tmp_path / name, str(base), None, {role: "a"}, lora=True)
+        base = tmp_path / name
+    assert [len(open_checkpoint(base).parts[role].lora) for role in ("dit", "dit_low")] == [1, 1]
+    assert find_vae(Repo.open(base)).config == VAE
+    with pytest.raises(InputError, match="did not train the low-noise expert"):
+        open_checkpoint(tiny("experts")).with_loras(f"{tmp_path / 'first'}:low")
+
+
+def test_of_a_gguf_embedding_only_the_prompts_rows_are_expanded(tiny, tmp_path):
+    part, name = random_part(dataclasses.replace(TEXT, dim=32)), "token_embedding.weight"
+    table = write_gguf(tmp_path / "a.gguf", values(part), {name: "Q8_0"})[name]
+    unreadable = dataclasses.replace(read_tensors(tmp_path / "a.gguf")[name], read=None)
+    part = dataclasses.replace(part, tensors={**part.tensors, name: unreadable})
+    encoder = TextEncoder(part, tiny() / "tokenizer/tokenizer.json", 8, False)
+    assert_close(encoder._embed([(6, 3, 6, 1), ()]), [table[[6, 3, 6, 1]], table[:0]], 0)
 
 
 def test_one_comfyui_file_with_every_part_and_a_folder_with_no_weights(tiny, tmp_path):

@@ -61,6 +61,7 @@ def test_an_image_and_an_mp4_go_there_and_back_in_16_bits(jaxcp):
         ("encode clip.npy -o out.npy", "wan_dit_t2v", "holds no VAE"),
         ("encode clip.npy -o out.npy", "mochi_vae_decoder", "has no encoder"),
         ("decode clip.npy -o out.mp4", "wan_vae", "takes [t, h, w, 4]"),
+        ("decode clip.npy -o out.mp4", "wan_vae/weights.safetensors", "takes [t, h, w, 4]"),
         ("decode z.npy -o out.png", "wan_vae", "cannot write 5 frames"),
         ("decode z.npy -o out.mp4 --fps 0", "wan_vae", "--fps is 0"),
         ("decode z.npy -o z.npy", "wan_vae", "would replace the input"),

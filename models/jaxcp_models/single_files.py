@@ -120,6 +120,8 @@ def lora_files(spec: Spec, roles: Sequence[str]) -> dict[str, Path]:
     if isinstance(found, Repo) and (run := read_run(found)):
         if not run.lora or not run.files.keys() <= set(roles):
             raise InputError(f"{spec.source} trained no LoRA for this model; give it as --model")
+        if spec.expert and role not in run.files:
+            raise InputError(f"{spec.source} did not train the {spec.expert}-noise expert; drop :{spec.expert}")
         return {name: path for name, path in run.files.items() if not spec.expert or name == role}
     if isinstance(found, Repo):
         found = _fetch(found, found.shards(_only_weights(found))[0])

@@ -99,7 +99,11 @@ class TextEncoder:
 
     def _embed(self, prompts: list[Ids]) -> list[np.ndarray]:
         name = next(key.name for key in self.part.table.keys if key.param == ("token_embedding",))
-        table = self.part.tensors[name].read()  # memory-mapped, so only the rows that are used are fetched
+        tensor = self.part.tensors[name]
+        if tensor.packed and (read := tensor.read_rows):  # umT5's whole table would expand to 4.2 GB
+            rows = ([read(slice(i, i + 1)) for i in ids] for ids in prompts)
+            return [np.array(found, np.float32).reshape(len(found), tensor.shape[1]) for found in rows]
+        table = tensor.read()  # memory-mapped, so only the rows that are used are fetched
         return [np.array(table[np.array(ids, int)], np.float32) for ids in prompts]
 
     def _padded(self, x: np.ndarray, mesh: Mesh) -> np.ndarray:

@@ -29,7 +29,9 @@ _NAMED = ("vae/*", "causal_video_vae/*", "*[Vv][Aa][Ee]*", "??coder*")
 
 def find_vae(repo: Repo) -> Part[VAEConfig]:
     """The VAE in `repo`, recognised by the names of its tensors. No other part of a model on the hub is fetched."""
-    if run := read_run(repo):  # training leaves the VAE as it was
+    for _ in range(16):  # training leaves the VAE as it was, and a run may have started from another run
+        if not (run := read_run(repo)):
+            break
         repo = Repo.open(run.base)
     if store := Store.open(repo):
         for kind in _KINDS:

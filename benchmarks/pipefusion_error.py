@@ -17,12 +17,22 @@ PROMPTS = (
     "a green square moving right",
     "a yellow circle moving down",
 )
-SETTINGS = ((2, {}), (4, {}), (4, {"warmup": 1}), (4, {"warmup": 10}), (4, {"patches": 8}))
+SETTINGS = ((2, {}), (4, {}), (4, {"warmup": 1}), (4, {"warmup": 10}))
 
 
 def psnr(video: np.ndarray, exact: np.ndarray, axis: tuple[int, ...] | None = None) -> np.ndarray:
     """In dB, for values in [-1, 1]."""
     return 10 * np.log10(4 / np.square(np.float64(video) - exact).mean(axis))
+
+
+def tear(videos: np.ndarray, exact: np.ndarray) -> float:
+    """The most by which any two neighbouring frames or rows differ more than in the exact clips, as a share of the most
+    by which those differ."""
+
+    def jumps(x: np.ndarray, axis: int) -> np.ndarray:
+        return np.moveaxis(np.abs(np.diff(x, axis=axis)), axis, 0).mean((1, 2, 3, 4))
+
+    return max((jumps(videos, axis) - jumps(exact, axis)).max() / jumps(exact, axis).max() for axis in (1, 2))
 
 
 def main(sheet: str | None = None) -> None:
@@ -40,6 +50,7 @@ def main(sheet: str | None = None) -> None:
         print(
             f"stage={stages} {options}: mean {each.mean():.1f}, worst clip {each.min():.1f}, frame {frames.min():.1f}"
         )
+        print(f"  tear {tear(videos, exact):.0%}", flush=True)
         if sheet and (stages, options) == (4, {}):
             rows = [np.concatenate(clip, 1) for pair in zip(exact, videos, strict=True) for clip in pair]
             jaxcp_models.save_video(np.concatenate(rows)[None], sheet)

@@ -9,7 +9,7 @@ import pytest
 
 import jaxcp
 import jaxcp_models
-from benchmarks import layouts
+from benchmarks import layouts, pipefusion_error
 from jaxcp import Split
 from jaxcp.checkpoint import Tensor
 from jaxcp.parallel import PatchPipeline
@@ -127,6 +127,18 @@ def test_a_warmup_of_every_step_gives_the_exact_video(tiny, model, layout, optio
     assert_close(pipe("a red fox", warmup=3, **options), exact, SHARDED)
     if model != "t2v":
         assert 1e-5 < np.abs(pipe("a red fox", warmup=1, **options) - exact).mean() < 0.1
+
+
+@pytest.mark.slow
+def test_the_demo_model_stays_above_30_db_with_no_tear():
+    def clips(layout):
+        pipe = jaxcp_models.load("demo", mesh=mesh_of(layout))
+        return np.stack([pipe(prompt, seed=seed) for seed, prompt in enumerate(pipefusion_error.PROMPTS[:2])])
+
+    videos, exact = clips("stage=4"), clips(1)
+    each = pipefusion_error.psnr(videos, exact, (1, 2, 3, 4))
+    assert 30 < each.min() <= each.max() < 80  # and it is not the exact video
+    assert pipefusion_error.tear(videos, exact) < 0.1
 
 
 @pytest.mark.parametrize(("stages", "patches"), [(2, 2), (3, 7), (4, 2)])

@@ -209,6 +209,15 @@ def test_a_state_resumes_on_other_meshes(tmp_path):
         SMALL.init(Small()).restore(tmp_path / "state")
 
 
+def test_a_masked_optimizer_is_saved_and_restored(tmp_path):
+    matrices = optax.masked(optax.trace(0.9), lambda tree: jax.tree.map(lambda x: x.ndim > 1, tree))
+    trainer = Trainer(Small.velocity, matrices)
+    state = trainer.init(Small())
+    state = dataclasses.replace(state, optimizer=jax.tree.map(jnp.ones_like, state.optimizer))
+    state.save(tmp_path / "state")
+    assert_close(trainer.init(Small()).restore(tmp_path / "state").optimizer, state.optimizer, 0)
+
+
 def test_weights_and_moments_are_spread_over_the_whole_mesh():
     with jax.set_mesh(mesh_of("data=2,ring=2,ulysses=2")):
         state = SMALL.init(Small())

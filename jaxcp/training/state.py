@@ -75,6 +75,7 @@ class TrainState:
 
     def _entries(self) -> dict[str, Any]:
         leaves = jax.tree.leaves_with_path(dataclasses.replace(self, frozen=None), is_leaf=is_sharded)
+        leaves = [(path, x) for path, x in leaves if jax.tree.leaves(x)]  # a masked optimizer keeps empty ones
         return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
 
 

@@ -56,6 +56,5 @@ def compiled_step(plan):
     def step(dit, latents, timestep, contexts, scale):
         return denoise.predict(dit, latents, None, timestep, contexts[0], scale, scale, branches=branches)
 
-    return compile_for(
-        mesh, step, dit, array(*job.grid, config.in_channels), array(1), contexts, array(), keep_unused=True
-    )
+    latents, timestep = array(*job.grid, config.in_channels), array(job.grid[0] if job.preset.overlap else 1)
+    return compile_for(mesh, step, dit, latents, timestep, contexts, array(), keep_unused=True)

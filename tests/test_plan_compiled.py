@@ -105,6 +105,11 @@ def test_decoding_on_small_cards(model, hardware, gigabytes):
 
 
 @slow
+def test_a_timestep_for_each_frame_is_planned_for():
+    step_on("skyreels-v2-df-1.3b-540p", "rtx4090:1")
+
+
+@slow
 def test_chunks_and_turns_shrink_the_fallbacks_step():
     plan = dataclasses.replace(plan_for(SMALL, "t4:1"), passes=2, mlp_chunks=8)
     least, usual = checked(plan).memory_analysis(), step_on(SMALL, "t4:1").memory_analysis()

@@ -157,7 +157,9 @@ class Plan:
         expanded = sizes.stacked / config.layers * (self.stacked_bytes < sizes.stacked)
         latents = 4 * math.prod(job.grid) * (config.in_channels + 6 * config.out_channels)  # with the solver's history
         constant = self.branches * sizes.context + self.tokens * sizes.per_token + latents
-        return int(arrays * self.token_bytes + blocks + expanded + constant)
+        # Where each frame has a timestep, some of the modulation is spread to the tokens, in float32.
+        modulation = 3 * 4 * self.tokens * config.dim * (job.preset.image == "first frame")
+        return int(arrays * self.token_bytes + blocks + expanded + constant + modulation)
 
     @property
     def text_bytes(self) -> int:

@@ -55,6 +55,7 @@ def here(tmp_path, monkeypatch):
         ("t2v", "--model ./nowhere", "no folder"),
         ("t2v", "--model .", "holds no DiT"),
         ("t2v", "-o nowhere/out.mp4", "does not exist"),
+        ("t2v", "-o .", "it is a folder"),
         ("t2v", "-o out.avi", "unknown kind of file"),
         ("t2v", "-o out.png", "a .png holds one"),
         ("t2v", "--noise noise.npy", "[3, 4, 6, 16]"),
@@ -117,9 +118,9 @@ def test_a_failed_decode_keeps_the_latents_and_the_old_file(tiny, here, monkeypa
     args = ["generate", "a fox", "-o", "out.npy", "--model", str(tiny()), "--devices=1", *SMALL]
     assert cli.run(args) == 0
     video = np.load("out.npy")
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+    with monkeypatch.context() as patch:
         patch.setattr(pipeline, "decode_chunks", lambda *_: (_ for _ in ()).throw(MemoryError))
-        cli.run(args)
+        assert cli.run(args) == 2  # with advice
     np.testing.assert_array_equal(np.load("out.npy"), video)
     assert cli.run(["decode", "out.latents.npy", "-o", "again.npy", "--model", str(tiny()), "--devices=1"]) == 0
     assert_close(np.load("again.npy"), video, SHARDED)

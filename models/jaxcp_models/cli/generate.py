@@ -74,11 +74,11 @@ def generate(
     """Make a video from a prompt. What you leave out is as the model's authors set it."""
     asked = {name: value for name, value in locals().items() if name in Request.__dataclass_fields__}
     asked |= {"timesteps": _numbers(timesteps, float, "--timesteps", "1000,750,500,250"), "lora": None}
-    jobs = _jobs(prompt, prompts, then or [], seed, out)
-    asked |= jobs[0][1]
     jaxcp.join_hosts(coordinator, num_processes, process_id)
     mesh = options.set_up_devices(devices, layout)
     _check_output(out)
+    jobs = _jobs(prompt, prompts, then or [], seed, out)
+    asked |= jobs[0][1]
     if model and not Path(model).exists() and (known := catalog.published_as(model)):  # refuse before the download
         known = catalog.named(preset) if preset else known
         request = Request(**asked).resolve(known)

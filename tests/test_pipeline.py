@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 import jaxcp_models
+from jaxcp import InputError
 from jaxcp_models import catalog, denoise, images, pipeline
 from jaxcp_models.checkpoints import open_checkpoint
 from jaxcp_models.request import Request
@@ -49,6 +50,23 @@ def compiles():
 def test_the_mesh_does_not_change_the_video(tiny, where):
     pipe = load(tiny(), where) if isinstance(where, str) else jaxcp_models.load(tiny(), **where)
     assert_close(pipe("a red fox", **SIZE), load(tiny())("a red fox", **SIZE), SHARDED)
+
+
+def test_a_mesh_that_the_caller_has_set_changes_nothing(tiny, monkeypatch):
+    expected = load(tiny())("a red fox", **SIZE)
+    monkeypatch.setattr("jaxcp.checkpoint.weights._HOST_BYTES", 0)  # load as a full-size model does
+    with jax.set_mesh(mesh_of("ring=2,ulysses=4")):
+        pipe = load(tiny())
+        assert pipe.network("dit").head.weight.get_value().sharding.mesh == mesh_of(1)
+        video = pipe("a red fox", **SIZE)
+    np.testing.assert_array_equal(video, expected)
+
+
+def test_none_is_the_default_of_every_option_and_timesteps_are_a_list():
+    assert Request("", seed=None, block=None, ar_step=None, teacache=None) == Request("")
+    for timesteps in (4, "1000,500"):
+        with pytest.raises(InputError, match="give a list"):
+            Request("", timesteps=timesteps).resolve(catalog.named("wan2.1-t2v-1.3b"))
 
 
 def test_a_second_call_compiles_and_loads_nothing(tiny, loads, capsys):

@@ -1,5 +1,6 @@
 """Moving weights between a checkpoint and a model, a tensor at a time."""
 
+import contextlib
 import functools
 import math
 from collections import defaultdict
@@ -65,27 +66,27 @@ def load_weights(
     def placed(value: Any, stacked: bool) -> Any:
         if not shard or mesh is None:
             return value
-        with jax.set_mesh(mesh):
-            return to_host(shard_weights(value)) if offload and stacked else shard_weights(value)
+        return to_host(shard_weights(value)) if offload and stacked else shard_weights(value)
 
-    for path, param in progress(params, label) if label else params:
-        like, stacked = param.get_value(), keys[path][0].layer is not None
-        dealt = staged and stacked
-        sharding = None if mesh is None else NamedSharding(mesh, PartitionSpec(*[STAGE] * dealt))
-        if shard and mesh is not None and path not in packed and not changes[path] and like.ndim == 2 + stacked:
-            param.set_value(placed(_load_shards(like, keys[path], tensors, mesh), stacked))
-            continue
-        if path not in packed:
-            value = _load_dense(like, keys[path], tensors, sharding)
-        else:  # the device expands a weight far faster than NumPy does
-            weight = _load_packed(like, keys[path], tensors, sharding)
-            if keep_quantised and all(change.down for change in changes[path]):
-                if lora:
-                    weight.up, weight.down = _branch(like, keys[path], changes[path], sharding)
-                packed[path].weight = placed(weight, stacked) if stacked else weight  # type: ignore[assignment]
+    with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):  # the caller's may be another
+        for path, param in progress(params, label) if label else params:
+            like, stacked = param.get_value(), keys[path][0].layer is not None
+            dealt = staged and stacked
+            sharding = None if mesh is None else NamedSharding(mesh, PartitionSpec(*[STAGE] * dealt))
+            if shard and mesh is not None and path not in packed and not changes[path] and like.ndim == 2 + stacked:
+                param.set_value(placed(_load_shards(like, keys[path], tensors, mesh), stacked))
                 continue
-            value = _expand(weight)
-        param.set_value(placed(_merged(value, changes[path], sharding), stacked))
+            if path not in packed:
+                value = _load_dense(like, keys[path], tensors, sharding)
+            else:  # the device expands a weight far faster than NumPy does
+                weight = _load_packed(like, keys[path], tensors, sharding)
+                if keep_quantised and all(change.down for change in changes[path]):
+                    if lora:
+                        weight.up, weight.down = _branch(like, keys[path], changes[path], sharding)
+                    packed[path].weight = placed(weight, stacked) if stacked else weight  # type: ignore[assignment]
+                    continue
+                value = _expand(weight)
+            param.set_value(placed(_merged(value, changes[path], sharding), stacked))
     return model
 
 

@@ -87,7 +87,7 @@ def working_bytes(
 ) -> tuple[int, int]:
     """What a device needs beside its weights: for the stale keys and values, and roughly for all else."""
     pipeline = sizes(request, config, shape, mesh)
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    with jax.set_mesh(None), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         stale = 0 if _all_exact(request, pipeline) else pipeline.cache_bytes(dtype)
     branches = -(-request.branches // mesh.shape.get("data", 1))
     tokens = pipeline.tokens // mesh.shape.get("ulysses", 1)  # an exact step has them all at once

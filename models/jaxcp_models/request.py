@@ -57,6 +57,11 @@ class Request:
     warmup: int | None = None
     patches: int | None = None
 
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self)[1:]:
+            if getattr(self, field.name) is None:
+                object.__setattr__(self, field.name, field.default)
+
     @property
     def prompts(self) -> list[str]:
         """The prompt of each window. The last serves any windows after it."""
@@ -131,6 +136,8 @@ class Request:
                 raise InputError(
                     f"{flag(name)} is {x!r}; use a number from {low} {'up' if high == math.inf else f'to {high}'}"
                 )
+        if self.timesteps is not None and np.ndim(self.timesteps) != 1:
+            raise InputError(f"the timesteps are {self.timesteps!r}; give a list, such as [1000, 750, 500, 250]")
         if self.timesteps is not None and (self.shift is not None or self.steps not in (None, len(self.timesteps))):
             raise InputError("--timesteps gives the whole grid; leave --steps and --shift out")
 

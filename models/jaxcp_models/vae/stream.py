@@ -100,7 +100,7 @@ def plan(
 ) -> tuple[SplitBy, int, int]:
     """For a latent grid: the split, and the latent frames in the first chunk and in each later one."""
     free = free_memory(mesh) if chunk is None else 0
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    with jax.set_mesh(None), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         split = choose_split(split, frames, rows)
         if chunk is None:
             itemsize = min(leaf.dtype.itemsize for leaf in jax.tree.leaves(vae))

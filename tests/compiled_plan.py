@@ -57,4 +57,6 @@ def compiled_step(plan):
         return denoise.predict(dit, latents, None, timestep, contexts[0], scale, scale, branches=branches)
 
     latents, timestep = array(*job.grid, config.in_channels), array(job.grid[0] if job.preset.overlap else 1)
-    return compile_for(mesh, step, dit, latents, timestep, contexts, array(), keep_unused=True)
+    args = dit, latents, timestep, contexts, array()
+    as_the_command = {"xla_gpu_enable_latency_hiding_scheduler": True} if plan.hardware.platform == "gpu" else None
+    return compile_for(mesh, step, *args, keep_unused=True, compiler_options=as_the_command)

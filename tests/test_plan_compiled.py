@@ -5,6 +5,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import re
 
@@ -64,10 +65,10 @@ def test_14b_on_a_v5e_slice_gathers_a_block_at_a_time_and_fits():
 @pytest.mark.parametrize(
     ("model", "hardware", "gigabytes", "offloaded"),
     [
-        pytest.param(SMALL, "rtx4060:1", 8, False, marks=slow),
+        pytest.param(SMALL, "rtx4060:1", 8, False, marks=exhaustive),
         pytest.param(SMALL, "t4:1", 8, False, marks=slow),
         pytest.param(LARGE, "rtx4090:1", 24, True, marks=slow),
-        pytest.param(MOCHI, "a100-40gb:1", 40, False, marks=slow),
+        pytest.param(MOCHI, "a100-40gb:1", 40, False, marks=exhaustive),
         pytest.param(MOCHI, "rtx4090:1", 24, True, marks=slow),
     ],
 )
@@ -76,10 +77,11 @@ def test_small_cards(model, hardware, gigabytes, offloaded):
     assert plan.fits and peak_bytes(step) < 0.9 * gigabytes * 10**9
     on_host = step.memory_analysis().host_argument_size_in_bytes
     assert (plan.weights == "offloaded") == offloaded and on_host == pytest.approx(plan.host_bytes, rel=0.01)
-    if offloaded:  # a transfer starts before a block's attention, and is waited for only after it
-        assert re.search(
-            r"dynamic-slice-start(?:.*\n)+?.*__cudnn\$fmha.*\n(?:.+\n)*?.*dynamic-slice-done", step.as_text()
-        )
+    if offloaded:  # in the loop over blocks, a transfer is under way while a product or an attention runs
+        loop = next(part for part in step.as_text().split("\n\n") if "__cudnn$fmha" in part and "ENTRY" not in part)
+        events = re.findall(r"^ *%(dynamic-slice-start|dynamic-slice-done|gemm|dot_product)", loop, re.MULTILINE)
+        under_way = itertools.accumulate(event.endswith("start") - event.endswith("done") for event in events)
+        assert any(count and "slice" not in event for count, event in zip(under_way, events, strict=True))
 
 
 @pytest.mark.parametrize(

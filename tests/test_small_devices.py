@@ -74,7 +74,7 @@ def test_a_weight_that_is_not_finite_is_refused_when_sharded_too():
     ("model", "devices", "options"),
     [
         ("t2v", 1, {}),
-        slow("mochi", 2, {"frames": 7, "steps": 4, "teacache": 1e9}),
+        exhaustive("mochi", 2, {"frames": 7, "steps": 4, "teacache": 1e9}),
         exhaustive("t2v", 4, {"steps": 5, "teacache": 1e9}),
         exhaustive("experts", 3, {}),
         exhaustive("i2v", 2, {"image": np.zeros((32, 32, 3), np.uint8)}),

@@ -64,6 +64,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that partial files are removed
     if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(USABLE)  # JAX would take only three quarters of a GPU
+    if "latency_hiding" not in (flags := os.environ.get("XLA_FLAGS", "")):  # before Hopper, no transfer would overlap
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_enable_latency_hiding_scheduler=true".strip()
     status = 1
     try:
         status = run(sys.argv[1:])

@@ -65,12 +65,12 @@ def _hardware(name: str | None, devices: int | None, layout: str | None, sizes: 
 def _preset(model: str | None, name: str | None) -> Preset:
     if model is not None and Path(model).expanduser().exists():
         return open_checkpoint(model, name).preset
-    known = (
-        catalog.named(name) if name else catalog.published_as(model or "") or catalog.PRESETS.get(str(model).lower())
-    )
+    model = model or "demo"
+    known = catalog.named(name) if name else catalog.published_as(model) or catalog.PRESETS.get(model.lower())
     if known is None:
-        cause = "no model is named" if model is None else f"{model} is neither a folder nor in the catalog"
-        raise jaxcp.InputError(f"{cause}; give --model or --preset one of {', '.join(catalog.PRESETS)}")
+        raise jaxcp.InputError(
+            f"{model} is no folder and not in the catalog; name with --preset one of {', '.join(catalog.PRESETS)}"
+        )
     return known
 
 

@@ -26,7 +26,7 @@ from jaxcp_models.vae.base import (
 )
 
 # A pass holds about this many frames of its largest activation for the caches, and for each frame of a chunk.
-_CACHED, _LIVE = 32, 10
+_CACHED, _LIVE = 25, 8
 _LONGEST = 8  # latent frames a device; more would only pad the last chunk of a small clip
 
 
@@ -114,7 +114,7 @@ def choose_chunk(
     """The latent frames of a chunk, where each device of the current mesh has `free` bytes; and the bytes it takes."""
     by_time = context_size() if split == "time" else 1
     frame = rows * columns * config.space_stride**2 * config.values_per_pixel * itemsize * by_time / context_size()
-    fits = (0.75 * free / frame - _CACHED) / (_LIVE * config.time_stride)
+    fits = (0.6 * free / frame - _CACHED) / (_LIVE * config.time_stride)
     share = int(max(1, min(fits, _LONGEST, default_chunk(config, rows, columns, split) // by_time)))
     share = 2 ** (share.bit_length() - 1)  # coarse, so that free memory may drift between calls
     return share * by_time, int(frame * (_CACHED + _LIVE * config.time_stride * share))

@@ -121,16 +121,17 @@ def gradients(family, way, layout, split, chunk):
     ),
 )
 def test_gradients_equal_one_devices(request, family, way, layout, split, chunk):
-    if (family, way, layout) == ("wan", "decode", 3):
-        # One ulp in the latents moves this narrow net's gradient by 6e-6 on one device. In float64 the error is 4e-15.
-        request.applymarker(pytest.mark.xfail(reason="float32 rounding reaches 1.1e-5", raises=AssertionError))
-
     def flat(grads):  # a bias ahead of a norm has a gradient of zero, so weights are compared as one vector
         return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(grads[0])]), grads[1]
 
     expected = flat(gradients(family, way, 1, None, None))
     assert all(np.abs(grad).max() > 0 for grad in expected)
-    assert_close(flat(gradients(family, way, layout, split, chunk)), expected, SHARDED)
+    found = flat(gradients(family, way, layout, split, chunk))
+    if (family, way, layout) == ("wan", "decode", 3):
+        # One ulp in the latents moves this narrow net's gradient by 6e-6 on one device. In float64 the error is 4e-15.
+        assert_close(found, expected, 2 * SHARDED)  # so that the known miss cannot hide a larger one
+        request.applymarker(pytest.mark.xfail(reason="float32 rounding reaches 1.1e-5", raises=AssertionError))
+    assert_close(found, expected, SHARDED)
 
 
 @pytest.mark.slow

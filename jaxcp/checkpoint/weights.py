@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from jaxcp.checkpoint.keys import Key, KeyTable
-from jaxcp.checkpoint.lora import Change, Delta, Lora, by_place, delta
+from jaxcp.checkpoint.lora import Delta, Lora, by_place, delta
 from jaxcp.checkpoint.tensor import Tensor, Tensors, check_finite, not_finite
 from jaxcp.messages import InputError, progress
 from jaxcp.nn import Linear
@@ -60,7 +60,8 @@ def load_weights(
     table.check(tensors)
     keys, changes = _by_param(table.keys, lambda key: key), _by_param(lora, lambda change: change.key)
     model = jax.tree.map(lambda leaf: leaf, model)  # a copy, so that the abstract model can be loaded again
-    packed = _packed_layers(model, keys, tensors)
+    # Expanding on the device is quicker, but would make a whole stack where only a shard is wanted.
+    packed = _packed_layers(model, keys, tensors) if keep_quantised or not shard else {}
     params = list(nnx.to_flat_state(nnx.state(model, nnx.Param)))
 
     def placed(value: Any, stacked: bool) -> Any:
@@ -73,8 +74,8 @@ def load_weights(
             like, stacked = param.get_value(), keys[path][0].layer is not None
             dealt = staged and stacked
             sharding = None if mesh is None else NamedSharding(mesh, PartitionSpec(*[STAGE] * dealt))
-            if shard and mesh is not None and path not in packed and not changes[path] and like.ndim == 2 + stacked:
-                param.set_value(placed(_load_shards(like, keys[path], tensors, mesh), stacked))
+            if shard and mesh is not None and path not in packed and like.ndim == 2 + stacked:
+                param.set_value(placed(_load_shards(like, keys[path], tensors, changes[path], mesh), stacked))
                 continue
             if path not in packed:
                 value = _load_dense(like, keys[path], tensors, sharding)
@@ -173,7 +174,7 @@ def _load_dense(like: Any, keys: Sequence[Key], tensors: Tensors, sharding: Plac
     return _upload(like.shape, like.dtype, keys, read, sharding)
 
 
-def _load_shards(like: Any, keys: Sequence[Key], tensors: Tensors, mesh: Mesh) -> ShardedWeight:
+def _load_shards(like: Any, keys: Sequence[Key], tensors: Tensors, changes: Lora, mesh: Mesh) -> ShardedWeight:
     """A matrix that is never whole on a device. This process takes only its own devices' columns from the file."""
     (shape, sharding), columns = weight_layout(like.shape, mesh), like.shape[-1]
     own: Any = sharding.addressable_devices_indices_map(shape)
@@ -185,7 +186,15 @@ def _load_shards(like: Any, keys: Sequence[Key], tensors: Tensors, mesh: Mesh) -
         own = Tensor((whole.shape[0], end - start), whole.dtype, lambda: whole.read()[:, start:end], whole.file)
         return np.pad(own.checked(key.name, like.dtype).read(), [(0, 0), (start, shape[-1] - end)])
 
-    return ShardedWeight(_upload(shape, like.dtype, keys, read, sharding), columns, like.dtype)
+    def in_columns(added: Delta) -> Delta:
+        def spread(x: np.ndarray) -> Array:
+            return jax.device_put(np.pad(x, [(0, 0), (0, shape[-1] - columns)]), weight_layout(x.shape, mesh)[1])
+
+        down, full = jax.tree.map(spread, (added.down, added.full))
+        return Delta(added.up, down, full)
+
+    value = _merged(_upload(shape, like.dtype, keys, read, sharding), changes, sharding, like.shape, in_columns)
+    return ShardedWeight(value, columns, like.dtype)
 
 
 def _packed_layers(model: nnx.Module, keys: dict[Any, list[Key]], tensors: Tensors) -> dict[Any, Linear]:
@@ -276,13 +285,16 @@ def _branch(like: Any, keys: Sequence[Key], changes: Lora, sharding: Placement) 
     return upload(0, (outputs, rank)), upload(1, (rank, inputs))
 
 
-def _merged(value: Array, changes: Sequence[Change], sharding: Placement) -> Array:
+def _merged(
+    value: Array, changes: Lora, sharding: Placement, shape: tuple[int, ...] = (), put: Callable | None = None
+) -> Array:
+    """For a sharded `value`: `shape` is without its padding, and `put` lays a change out as it is."""
     for (_, layer), found in by_place(changes).items():
-        added = _padded(value.shape if layer is None else value.shape[1:], found, _rank(found))
+        added = _padded((shape or value.shape)[layer is not None :], found, _rank(found))
         if _is_staged(sharding):
             value, finite = _add_on_stage(value, jax.device_put(np.arange(len(value)) == layer, sharding), added)
         else:
-            value, finite = _add(value, layer, jax.device_put(added, sharding))
+            value, finite = _add(value, layer, put(added) if put else jax.device_put(added, sharding))
         if not finite:
             raise InputError(f"{found[0].up.file} makes {found[0].key.name} overflow; lower the LoRA's strength")
     return value

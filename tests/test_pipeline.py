@@ -69,6 +69,13 @@ def test_none_is_the_default_of_every_option_and_timesteps_are_a_list():
             Request("", timesteps=timesteps).resolve(catalog.named("wan2.1-t2v-1.3b"))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("frames", [1, 81])
+def test_one_and_21_latent_frames_of_an_odd_height_on_8_devices(tiny, frames):
+    size = {"frames": frames, "height": 48, "width": 16, "steps": 2}
+    assert_close(load(tiny(), 8)("a red fox", **size), load(tiny())("a red fox", **size), SHARDED)
+
+
 def test_a_second_call_compiles_and_loads_nothing(tiny, loads, capsys):
     pipe = load(tiny())
     jax.clear_caches()
@@ -228,8 +235,9 @@ def test_extending_a_video_goes_on_as_the_long_video_would(tiny, tmp_path):
     np.testing.assert_array_equal(
         pipe("a fox", video=tmp_path / "start.npy", noise=noise, history_noise=0, **LONG), whole
     )
-    jaxcp_models.save_video(whole[:7], tmp_path / "odd.npy")
-    assert len(pipe("a fox", video=tmp_path / "odd.npy", frames=12, **LONG)) == 12
+    jaxcp_models.save_video(whole[:7], tmp_path / "odd.mp4", fps=30)
+    longer = pipe("a fox", video=tmp_path / "odd.mp4", frames=12, **LONG)
+    assert (len(longer), longer.fps, longer.metadata["video"]) == (12, 30, "odd.mp4")
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ from jaxcp_models.planning.hardware import Hardware
 from jaxcp_models.planning.plan import Job, Plan, choose
 from jaxcp_models.request import Request
 from jaxcp_models.residency import Residency, size_of
+from jaxcp_models.shapes import file_of
 from jaxcp_models.single_files import as_list
 from jaxcp_models.vae import decode_chunks, encode_chunks
 from jaxcp_models.video import Frames, VideoArray, VideoStream
@@ -89,6 +91,7 @@ class Pipeline:
         if plan.savings:
             jaxcp.note(f"to save memory: {'; '.join(plan.savings)}")
         metadata = request.settings() | {"model": self.preset.name, "dtype": self.dtype.name, "mesh": layout}
+        metadata |= asked.files() | {"weights": Path(file_of(parts["dit"].tensors)).name}
         metadata["lora"] = [spec.label() for spec in as_list(self._lora if request.lora is None else request.lora)]
         chunks = advice.advised(self._generate(parts, request, windows, mesh, plan, callback), plan)
         return VideoStream(chunks, request.frames, request.fps, metadata)

@@ -5,6 +5,7 @@ import math
 import numbers
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,11 @@ class Request:
         """What a video file records: every plain value."""
         return {key: x for key, x in vars(self).items() if isinstance(x, str | numbers.Real | list | tuple)}
 
+    def files(self) -> dict[str, str]:
+        """The names, without their folders, of the files that are given."""
+        given = {name: getattr(self, name) for name in ("image", "end_image", "video", "noise")}
+        return {name: Path(x).name for name, x in given.items() if isinstance(x, str | os.PathLike)}
+
     def resolve(self, preset: Preset) -> "Request":
         """Check this request, read its files, and fill in the model's defaults."""
         self._check_values()
@@ -104,6 +110,7 @@ class Request:
         }
         if self.video is not None:
             found["video"] = media.read_video(self.video)
+            found["fps"] = self.fps or found["video"].fps or preset.fps  # or the given part would change speed
         if self.noise is not None:
             found["noise"] = media.read_array(self.noise) if isinstance(self.noise, str | os.PathLike) else self.noise
         resolved = dataclasses.replace(self, **found)

@@ -86,7 +86,7 @@ def generate(
         if memory is None and not keep_quantised and not (mesh and pipefusion.is_staged(mesh)):
             hardware = Hardware.of(mesh or jaxcp.make_mesh(devices=devices))
             job = Job.of(request, known, windows, jaxcp.resolve_dtype(dtype or hardware.dtype))
-            advice.refuse(choose(job, hardware, mesh and mesh.shape))
+            advice.refuse(choose(job, hardware, mesh.shape if mesh else None))
     with jaxcp.notes_held():
         options.mention_cpu_devices(devices, mesh)
         pipe = load(
@@ -107,7 +107,8 @@ def generate(
             _check_output(path, stream.frames)
     for index, (path, own) in enumerate(jobs):
         if len(jobs) > 1 and index % _TEXT_BATCH == 0:  # one pass over the text encoder's weights serves several
-            pipe.encode_text([Request(**later).prompts[0] for _, later in jobs[index : index + _TEXT_BATCH]])
+            texts = [Request(**later).prompts[0] for _, later in jobs[index : index + _TEXT_BATCH]]
+            pipe.encode_text([*texts, stream.metadata["negative"]])
         _save(pipe, pipe.stream(**asked | own) if index else stream, path)
 
 

@@ -16,7 +16,9 @@ from jaxcp.checkpoint import Tensor, export_weights, write_safetensors
 from jaxcp_models.parts import Config
 
 
-def muon(rate: float, steps: int, is_matrix: Callable[[Array], bool], stacked: bool = False) -> Any:
+def muon(
+    rate: float, steps: int, is_matrix: Callable[[Array], bool], stacked: bool = False
+) -> optax.GradientTransformation:
     """Muon for matrices and Adam for the rest, with a short warm-up and then a linear decay to zero."""
 
     def axes(x: Array) -> MuonDimensionNumbers | None:
@@ -26,19 +28,12 @@ def muon(rate: float, steps: int, is_matrix: Callable[[Array], bool], stacked: b
     def schedule(step: Array) -> Array:
         return rate * jnp.minimum((step + 1) / 50, 1 - step / steps)
 
-    inner = optax.chain(
+    return optax.chain(
         optax.clip_by_global_norm(1.0),
         optax.contrib.muon(
             schedule, beta=0.9, consistent_rms=0.2, muon_weight_dimension_numbers=lambda tree: jax.tree.map(axes, tree)
         ),
     )
-
-    # It works on lists of plain arrays, since Muon masks some leaves and a sharded weight cannot hold a mask.
-    def update(gradients: Any, state: optax.OptState, weights: Any) -> tuple[Any, optax.OptState]:
-        updates, state = inner.update(jax.tree.leaves(gradients), state, jax.tree.leaves(weights))
-        return jax.tree.structure(gradients).unflatten(updates), state
-
-    return optax.GradientTransformation(lambda weights: inner.init(jax.tree.leaves(weights)), update)
 
 
 def save(

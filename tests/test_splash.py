@@ -44,7 +44,7 @@ def test_any_size_mask_and_mesh(case):
 def test_it_is_used_only_when_asked_for(monkeypatch):
     assert "pallas_call" in str(jax.make_jaxpr(lambda *x: jaxcp.attention(*x))(*inputs(9, 9, 1)[:3]))
     monkeypatch.setenv("JAXCP_ATTENTION", "flash")
-    with pytest.raises(jaxcp.InputError, match="cudnn, splash, blockwise"):
+    with pytest.raises(jaxcp.InputError, match="cudnn, splash, mosaic, blockwise"):
         attention_backend(jnp.bfloat16, 128)
     monkeypatch.delenv("JAXCP_ATTENTION")
     monkeypatch.setattr("jaxcp.kernels.hardware.platform", lambda: "tpu")

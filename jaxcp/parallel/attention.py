@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Int
 
 from jaxcp.kernels import cudnn
 from jaxcp.kernels.blockwise import Heads, Keys
-from jaxcp.kernels.hardware import platform
+from jaxcp.kernels.hardware import compute_capability, platform
 from jaxcp.messages import InputError
 from jaxcp.parallel.collectives import AxisName, island, shard_all_to_all
 from jaxcp.parallel.mesh import RING
@@ -20,7 +20,7 @@ from jaxcp.parallel.ring import Plan, ring_attention
 from jaxcp.parallel.spans import Spans, check_spans
 from jaxcp.parallel.split import Split, mesh_axes_of, place, spec_of
 
-Backend = Literal["cudnn", "splash", "blockwise"]
+Backend = Literal["cudnn", "splash", "mosaic", "blockwise"]
 Tokens = TypeVar("Tokens", Array, Split)
 
 
@@ -45,7 +45,7 @@ def attention(
     - `window`: `(left, right)`, how far a query sees on each side of its own position.
 
     `scale` defaults to `width ** -0.5`, and `backend` to the variable `JAXCP_ATTENTION`, else to cuDNN wherever it can
-    serve. Splash, for TPUs, is never chosen for you.
+    serve. Splash, for TPUs, and mosaic, for Hopper GPUs, are never chosen for you.
     """
     query, key, value = (x if isinstance(x, Split) else Split(jnp.asarray(x), 1, x.shape[1]) for x in (q, k, v))
     _check(query, key, value)
@@ -118,7 +118,8 @@ def shard_attention(
         saved=self_attention,
     )
     attend, mesh = functools.partial(ring_attention, plan), jax.sharding.get_abstract_mesh()
-    if plan.kernel.__name__.endswith("splash") and mesh.size == 1 and mesh.explicit_axes:  # Pallas takes none
+    pallas = plan.kernel.__name__.endswith(("splash", "mosaic"))
+    if pallas and mesh.size == 1 and mesh.explicit_axes:  # Pallas takes none
         attend = jax.shard_map(attend, in_specs=jax.P(), out_specs=jax.P())
     out = attend(q, k, v, key_lengths)
     return shard_all_to_all(out, ulysses, 1, 2)[:, :, :heads] if ulysses else out
@@ -145,6 +146,11 @@ def attention_backend(dtype: DTypeLike, width: int, banded: bool = False, backen
         raise InputError("cuDNN attention needs Ampere or newer, 16 bits, heads of 8 to 128 channels and no window")
     if name == "splash" and platform() == "tpu" and jnp.dtype(dtype) != jnp.bfloat16:
         raise InputError("splash attention multiplies in bf16 on a TPU; use bf16, or the blockwise back end")
+    if name == "mosaic" and not (served and int(compute_capability()) == 9 and width in (64, 128)):
+        raise InputError(
+            "mosaic attention needs a Hopper GPU, 16 bits, heads of 64 or 128 channels and no window; "
+            "unset JAXCP_ATTENTION or `backend` to get a back end that serves this call"
+        )
     return name or ("cudnn" if served else "blockwise")
 
 

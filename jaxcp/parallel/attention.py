@@ -146,10 +146,12 @@ def attention_backend(dtype: DTypeLike, width: int, banded: bool = False, backen
         raise InputError("cuDNN attention needs Ampere or newer, 16 bits, heads of 8 to 128 channels and no window")
     if name == "splash" and platform() == "tpu" and jnp.dtype(dtype) != jnp.bfloat16:
         raise InputError("splash attention multiplies in bf16 on a TPU; use bf16, or the blockwise back end")
-    if name == "mosaic" and not (served and int(compute_capability()) == 9 and width in (64, 128)):
+    if name == "mosaic" and not (
+        9 <= compute_capability() < 10 and jnp.dtype(dtype).itemsize == 2 and width in (64, 128)
+    ):
         raise InputError(
-            "mosaic attention needs a Hopper GPU, 16 bits, heads of 64 or 128 channels and no window; "
-            "unset JAXCP_ATTENTION or `backend` to get a back end that serves this call"
+            "mosaic attention needs a Hopper GPU, bf16 or fp16, and heads of 64 or 128 channels; "
+            "leave JAXCP_ATTENTION and `backend` unset to get a back end that serves this call"
         )
     return name or ("cudnn" if served else "blockwise")
 

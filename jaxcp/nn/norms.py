@@ -8,8 +8,11 @@ from jaxtyping import Array, Float
 
 def rms_norm(x: Float[Array, "*batch c"], eps: float = 1e-6) -> Float[Array, "*batch c"]:
     """Scale to a root mean square of 1."""
-    x = x.astype(jnp.float32)
-    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
+    return x * _inverse_rms(x, eps)
+
+
+def _inverse_rms(x: Float[Array, "*batch c"], eps: float) -> Float[Array, "*batch 1"]:
+    return jax.lax.rsqrt(jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True) + eps)
 
 
 def layer_norm(x: Float[Array, "*batch c"], eps: float = 1e-6) -> Float[Array, "*batch c"]:
@@ -27,6 +30,10 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: Float[Array, "*batch c"]) -> Float[Array, "*batch c"]:
         return rms_norm(x, self.eps) * self.weight[...]
+
+    def before_rope(self, x: Float[Array, "*batch c"]) -> Float[Array, "*batch c"]:
+        """The same values. XLA cannot fuse a rotation into a norm, so this leaves the scaling to the rotation's pass."""
+        return x * jax.lax.optimization_barrier(_inverse_rms(x, self.eps)) * self.weight[...]
 
 
 class LayerNorm(nnx.Module):

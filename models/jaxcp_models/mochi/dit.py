@@ -61,7 +61,8 @@ class Stream(nnx.Module):
         """Queries, keys and values."""
         fused = self.qkv(_scaled(x, self.modulation(c)[0]))
         q, k, v = (split_heads(part, self.heads) for part in jnp.split(fused, 3, -1))
-        q, k = (y if rope is None else nn.apply_rope(y, rope) for y in (self.q_norm(q), self.k_norm(k)))
+        q, k = self.q_norm.before_rope(q), self.k_norm.before_rope(k)
+        q, k = (y if rope is None else nn.apply_rope(y, rope) for y in (q, k))
         return q.astype(v.dtype), k.astype(v.dtype), v
 
     def update(self, x: Tokens, c: Tokens, attended: Float[Array, "b n h e"]) -> Tokens:

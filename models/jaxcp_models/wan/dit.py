@@ -58,7 +58,7 @@ class SelfAttention(nnx.Module):
 
     def __call__(self, x: Split, cond: Conditioning, cache: KVCache | None = None) -> Tokens:
         q, k, v = jnp.split(self.qkv(x.array), 3, -1)
-        q, k, v = (split_heads(y, self.heads) for y in (self.norm_q(q), self.norm_k(k), v))
+        q, k, v = (split_heads(y, self.heads) for y in (self.norm_q.before_rope(q), self.norm_k.before_rope(k), v))
         q, k = (nn.apply_rope(y, cond.rope).astype(v.dtype) for y in (q, k))
         if cache:  # `x` is one patch of the tokens
             return self.o(cache.attend(q, k, v).reshape(x.array.shape))

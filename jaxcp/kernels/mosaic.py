@@ -119,9 +119,14 @@ def _attend(scale: float, *arrays: Ref, own: Ref, tiles: Ref, loaded: Ref, fille
         decay = jnp.exp2(peak - new_peak)
         return total * _across(decay, total), p.astype(q.dtype), weight * decay + added, new_peak
 
+    def last_step(total: Tile, p: Tile, summed: Ref) -> Tile:
+        summed[...] = total
+        plgpu.wgmma(summed, p, tiles.at[slots(last)[1]])
+        return summed[...]
+
     def consume() -> None:
         plgpu.set_max_registers(240, action="increase")
-        rows, values = pl.ds((2 * block + me) * _ROWS, _ROWS), slots(last)[1]
+        rows = pl.ds((2 * block + me) * _ROWS, _ROWS)
         plgpu.copy_gmem_to_smem(q.at[sample, rows, head], own.at[me], loaded.at[me])
         plgpu.barrier_wait(loaded.at[me])
         plgpu.barrier_wait(filled.at[0])
@@ -132,7 +137,7 @@ def _attend(scale: float, *arrays: Ref, own: Ref, tiles: Ref, loaded: Ref, fille
         plgpu.barrier_wait(filled.at[1])
         pl.when(me == 1)(lambda: plgpu.barrier_arrive(turn.at[0]))
         total, p, weight, peak = jax.lax.fori_loop(1, last + 1, next_step, (total, p.astype(q.dtype), weight, peak))
-        total = pl.run_state(lambda summed: plgpu.wgmma(summed, p, tiles.at[values]))(plgpu.ACC.init(total))
+        total = pl.run_scoped(functools.partial(last_step, total, p), accumulators[1])
         own[me] = (total * _across(1 / jnp.maximum(weight, 1e-30), total)).astype(q.dtype)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(own.at[me], out.at[sample, rows, head])
@@ -143,7 +148,7 @@ def _attend(scale: float, *arrays: Ref, own: Ref, tiles: Ref, loaded: Ref, fille
 
 
 def _softmax(logits: Tile, peak: Any, scale: float) -> tuple[Tile, Rows, Rows]:
-    """Weights that are not yet normalised, their sums, and the running maximum, in base 2, that they are relative to."""
+    """Unnormalised weights, their sums, and the running maximum, in base 2, that they are relative to."""
     peak = jnp.maximum(logits.max(1) * scale, peak)
     p = jnp.exp2(logits * scale - _across(peak, logits))
     return p, p.sum(1), peak

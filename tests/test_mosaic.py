@@ -17,7 +17,7 @@ from jax._src.pallas.mosaic_gpu import primitives
 from jax._src.pallas.mosaic_gpu.interpret import params as interpreter
 
 import jaxcp
-from jaxcp.kernels import blockwise, mosaic
+from jaxcp.kernels import blockwise, cudnn, mosaic
 from jaxcp.kernels.hardware import compute_capability
 from jaxcp.parallel import attention_backend
 from tests.h100 import compile_for, h100_mesh
@@ -60,7 +60,7 @@ class Warpgroup:
 
     def __init__(self, index, lock, waiting):
         self.index, self.me, self.lock, self.waiting = index, index["warpgroup"], lock, waiting
-        self.products, self.stores = [], []
+        self.products, self.stores, self.committed = [], [], False
 
     def run(self, body, arrays, scratch):
         """Call the kernel's own code, with this object in the place of `pl`, `plgpu` and `jax.lax`."""
@@ -101,7 +101,11 @@ class Warpgroup:
         barrier.copies.append((source, target))
         self.barrier_arrive(barrier)
 
+    def commit_smem(self):
+        self.committed = True
+
     def copy_smem_to_gmem(self, source, target):
+        assert self.committed
         self.stores.append((source, target))
 
     def wait_smem_to_gmem(self, _):
@@ -130,7 +134,6 @@ class Warpgroup:
             "axis_index": self.index.get,
             "broadcast_in_dim": lambda x, *_: x[:, None],
             "broadcasted_iota": lambda _, shape, axis, layout: np.indices(shape)[axis],
-            "commit_smem": lambda: None,
             "cond": lambda which, yes, no: yes() if which else no(),
             "div": np.floor_divide,
             "ds": lambda start, size: slice(start, start + size),
@@ -256,6 +259,7 @@ def test_in_16_bits_it_is_as_close_as_the_fallback(layout, dtype, width, gain, m
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the interpreter lacks operations that the kernel uses")
 def test_pallas_own_interpreter_agrees_and_finds_no_race(monkeypatch):
+    """Its race detector does not see what `wgmma` reads, and it takes two blocks' accumulators for the same memory."""
     monkeypatch.setattr(primitives, "wgmma_accumulator_store", lambda ref, x: jax.ref.set(ref, ..., x))  # it lacks this
     q, k, v = (np.asarray(x[:1], jnp.float16) for x in inputs(70, 700, 1, 64)[:3])
     with interpreter.force_gpu_interpret_mode(interpreter.InterpretGPUParams(detect_races=True)):
@@ -266,10 +270,11 @@ def test_pallas_own_interpreter_agrees_and_finds_no_race(monkeypatch):
 
 
 def test_it_is_used_only_when_asked_for(monkeypatch):
-    with jax.sharding.use_abstract_mesh(h100_mesh().abstract_mesh):
-        assert attention_backend(jnp.bfloat16, 128) == "cudnn"
-        monkeypatch.setenv("JAXCP_ATTENTION", "mosaic")
-        assert attention_backend(jnp.bfloat16, 128) == "mosaic"
+    for module in front, cudnn:
+        monkeypatch.setattr(module, "compute_capability", lambda: 9.0)
+    assert attention_backend(jnp.bfloat16, 128) == "cudnn"
+    monkeypatch.setenv("JAXCP_ATTENTION", "mosaic")
+    assert attention_backend(jnp.bfloat16, 128) == "mosaic"
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from jaxtyping import Array, Float
 from jaxcp.kernels import blockwise, cudnn
 from jaxcp.kernels.blockwise import Band, Heads, Keys, Lengths, LogSumExp
 
-SLOTS = 6  # tiles in shared memory, of keys and of values alternately: all that fit
+_SLOTS = 6  # tiles in shared memory, of keys and of values alternately: all that fit at a width of 128
 _ROWS, _COLUMNS = 64, 128  # a warpgroup's queries, and a tile's keys
 _GROUP = 8  # the copy engine clips at an array's end, but only in groups of this many tokens
 
@@ -43,11 +43,11 @@ def forward(q: Heads, k: Keys, v: Keys, lengths: Lengths, band: Band, scale: flo
             jax.ShapeDtypeStruct((batch, heads, blocks * 2 * _ROWS), jnp.float32),
         ],
         scratch_types={
-            "own": plgpu.SMEM((2, _ROWS, width), q.dtype, transforms=swizzled),
-            "tiles": plgpu.SMEM((SLOTS, _COLUMNS, width), q.dtype, transforms=swizzled),
+            "own": plgpu.SMEM((2, _ROWS, width), q.dtype, transforms=swizzled),  # queries, and at the end their output
+            "tiles": plgpu.SMEM((_SLOTS, _COLUMNS, width), q.dtype, transforms=swizzled),
             "loaded": plgpu.Barrier(num_barriers=2),
-            "filled": plgpu.Barrier(num_barriers=SLOTS),
-            "freed": plgpu.Barrier(num_barriers=SLOTS, num_arrivals=2),
+            "filled": plgpu.Barrier(num_barriers=_SLOTS),
+            "freed": plgpu.Barrier(num_barriers=_SLOTS, num_arrivals=2),
             "turn": plgpu.Barrier(num_barriers=2),
         },
         grid=(batch, heads, blocks),  # blocks that run together read the same head, which then stays in the L2 cache
@@ -74,21 +74,21 @@ def _attend(scale: float, *arrays: Ref, own: Ref, tiles: Ref, loaded: Ref, fille
     q, k, v, lengths, out, lse = arrays
     sample, head, block, me = map(jax.lax.axis_index, ("sample", "head", "block", "warpgroup"))
     length = lengths[sample]
-    last = jax.lax.div(jnp.maximum(length - 1, 0), _COLUMNS)
+    last = jax.lax.div(jnp.maximum(length - 1, 0), _COLUMNS)  # with no keys, one tile is visited, all masked
     accumulators = [plgpu.ACC((_ROWS, n), jnp.float32) for n in (_COLUMNS, q.shape[-1])]
 
     def slots(step: Any) -> tuple[Array, Array]:
-        first = jax.lax.rem(2 * step, SLOTS)
+        first = jax.lax.rem(2 * step, _SLOTS)
         return first, first + 1
 
     def produce() -> None:
-        plgpu.set_max_registers(24, action="decrease")
+        plgpu.set_max_registers(24, action="decrease")  # so that the other two can have 240 each
 
         @pl.loop(0, last + 1)
         def _(step: Array) -> None:
             columns = pl.ds((last - step) * _COLUMNS, _COLUMNS)
             for source, slot in zip((k, v), slots(step), strict=True):
-                pl.when(2 * step >= SLOTS)(functools.partial(plgpu.barrier_wait, freed.at[slot]))
+                pl.when(2 * step >= _SLOTS)(functools.partial(plgpu.barrier_wait, freed.at[slot]))
                 plgpu.copy_gmem_to_smem(source.at[sample, columns, head], tiles.at[slot], filled.at[slot])
 
     def first_step(product: Ref) -> Tile:
@@ -109,7 +109,8 @@ def _attend(scale: float, *arrays: Ref, own: Ref, tiles: Ref, loaded: Ref, fille
             logits = plgpu.wgmma_accumulator_load(product, wait_n=1)
             plgpu.barrier_arrive(freed.at[keys])
             weights = jax.lax.optimization_barrier(_softmax(logits, peak, scale))
-            plgpu.barrier_wait(filled.at[keys + 1])  # here, its branch keeps ptxas from awaiting `summed` too early
+            # The next step's values. Waiting here keeps ptxas from moving the wait for `summed` above the softmax.
+            plgpu.barrier_wait(filled.at[slots(step)[1]])
             return summed[...], *weights
 
         plgpu.barrier_wait(filled.at[keys])

@@ -4,7 +4,7 @@ from jaxcp.files import atomic_path, check_writable
 from jaxcp.kernels.hardware import matmul_precision, resolve_dtype
 from jaxcp.messages import InputError, note, notes_held, progress
 from jaxcp.parallel import Split, all_to_all, auto_mesh, broadcast, describe_mesh, make_mesh, split
-from jaxcp.parallel.attention import attention, shard_attention
+from jaxcp.parallel.attention import attention, fp8_support, shard_attention
 from jaxcp.parallel.collectives import per_sample
 from jaxcp.parallel.hosts import free_memory, join_hosts
 from jaxcp.parallel.joint import joint_attention
@@ -21,6 +21,7 @@ __all__ = [
     "broadcast",
     "check_writable",
     "describe_mesh",
+    "fp8_support",
     "free_memory",
     "join_hosts",
     "joint_attention",

@@ -11,6 +11,7 @@ from jaxcp_models.dit import with_mlp_chunks
 from jaxcp_models.parts import abstract_model
 from jaxcp_models.planning.hardware import Hardware
 from jaxcp_models.planning.plan import Job, choose
+from tests.fp8 import in_fp8
 from tests.h100 import compile_for, h100_mesh, on
 from tests.tpu import tpu_mesh
 
@@ -34,6 +35,7 @@ def compiled_step(plan):
     """Weights that the step does not read are kept as arguments, since they stay on the device all the same."""
     mesh, job, config = mesh_for(plan), plan.job, plan.job.preset.dit
     branches, whole = job.branches // plan.passes, abstract_model(config, job.dtype)
+    whole = jax.eval_shape(in_fp8, whole) if job.fp8 else whole
 
     def sharded(x, offloaded=False):
         shape, sharding = weight_layout(x.shape, mesh)

@@ -52,6 +52,7 @@ def _devices(hosts, card):
     figures = " ".join(f"{field}: {value}" for field, value in (_CARD | own).items())
     config = (
         f'platform_name: "CUDA" device_description_str: "{name}" dnn_version_info {{ major: 9 minor: 10 }} '
+        "runtime_version { major: 13 } "
         f"gpu_device_info {{ cuda_compute_capability {{ {capability} }} {figures} }}"
     )
     return topologies.get_topology_desc(card, "cuda", target_config=config, topology=f"1x{hosts}x8").devices

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from flax import nnx
-from hypothesis import assume, example, given, settings
+from hypothesis import example, given, reject, settings
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
@@ -66,7 +66,8 @@ ONES = (1, 1, 1)
 def check_conv(layout, axis, size, kernel, stride, dilation, mode, cut):
     """The clip goes in two chunks, cut at frame `cut`, where that leaves an output in each."""
     reach = [(k - 1) * d for k, d in zip(kernel, dilation, strict=True)]
-    assume(all(n > r % 2 for n, r in zip(size[1:], reach[1:], strict=True)))
+    if not all(n > r % 2 for n, r in zip(size[1:], reach[1:], strict=True)):
+        reject()
     streamed = cut > 0 and cut + stride[0] <= size[0] and reach[0] + 1 >= stride[0]
 
     def ours(conv, x):
@@ -99,6 +100,15 @@ def test_a_conv_matches_pytorch_in_values_and_gradients(layout, axis, size, kern
 @given(**CONVS)
 def test_many_convs_match_pytorch(**case):
     check_conv(**case)
+
+
+@pytest.mark.parametrize(("mode", "dilation", "cut"), [("zeros", 1, 0), ("replicate", 2, 16)])
+def test_a_conv_whose_halo_travels_meanwhile_matches_pytorch(monkeypatch, mode, dilation, cut):
+    frames = []
+    monkeypatch.setattr("jaxcp.parallel.conv.OVERLAP_BYTES", 0)
+    monkeypatch.setattr("jaxcp.parallel.conv.conv3d", lambda x, **k: frames.append(x.shape[1]) or conv3d(x, **k))
+    check_conv(3, 1, (29, 2, 6), (3, 3, 3), ONES, (dilation, 1, 1), mode, cut)
+    assert frames[:2] == [4 * dilation, 6 if cut else 10]
 
 
 def test_the_upsampling_conv_matches_pytorch():

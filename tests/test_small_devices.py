@@ -92,7 +92,7 @@ def test_running_out_of_memory_ends_in_advice(tiny, tmp_path, monkeypatch, capsy
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 123 bytes.")
 
     monkeypatch.setattr(denoise, "predict", fail)
-    flags = [f"--{name}={value}" for name, value in SIZE.items()]
+    flags = ["--frames=81", "--height=256", "--width=256"]
     assert (
         cli.run(["generate", "a fox", "-o", str(tmp_path / "a.npy"), f"--model={tiny()}", "--devices=1", *flags]) == 2
     )

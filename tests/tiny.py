@@ -38,7 +38,7 @@ WORDS = [
 ]
 DIT = WanConfig(dim=48, ffn_dim=64, heads=3, layers=2, freq_dim=32, text_dim=16)
 TEXT = T5Config(vocab=len(WORDS), dim=16, ffn_dim=24, heads=2, head_dim=8, layers=2)
-VAE = WanVAEConfig(dim=4, decoder_dim=4, blocks=1)
+VAE = WanVAEConfig(dim=8, decoder_dim=8, blocks=1)  # a norm over 4 random channels can come close to dividing by zero
 CLIP = CLIPConfig(dim=80, ffn_dim=32, heads=1, layers=2, patch=56)
 _I2V = dataclasses.replace(DIT, in_channels=36)
 

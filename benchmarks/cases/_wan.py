@@ -10,6 +10,7 @@ from flax import nnx
 
 from jaxcp_models.parts import Config
 from jaxcp_models.wan.config import WanConfig
+from tests.fp8 import in_fp8
 
 Shape = tuple[int, int, int]
 
@@ -50,9 +51,12 @@ def peer_attention(full: bool) -> Any:
     return sdpa_kernel(order, set_priority=True) if full else contextlib.nullcontext()
 
 
-def our_forward(config: WanConfig, shape: Shape, full: bool, per_frame: bool = False, **options: Any) -> Callable:
+def our_forward(
+    config: WanConfig, shape: Shape, full: bool, per_frame: bool = False, fp8: bool = False, **options: Any
+) -> Callable:
     """One forward pass. It projects the text each time, as the peer does, though a pipeline does that only once."""
     dit, key = our_network(config, full), jax.random.key(0)
+    dit = in_fp8(dit) if fp8 else dit
     x = jax.random.normal(key, (1, *shape, config.in_channels))
     text = jax.random.normal(key, (1, config.text_length, config.text_dim))
     t = jnp.full((1, shape[0]) if per_frame else (1,), 500.0)

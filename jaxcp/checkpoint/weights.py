@@ -1,6 +1,7 @@
 """Moving weights between a checkpoint and a model, a tensor at a time."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections import defaultdict
@@ -19,6 +20,7 @@ from jaxcp.checkpoint.lora import Delta, Lora, by_place, delta
 from jaxcp.checkpoint.tensor import Tensor, Tensors, check_finite, not_finite
 from jaxcp.messages import InputError, progress
 from jaxcp.nn import Linear
+from jaxcp.nn.fp8 import Fp8Weight
 from jaxcp.nn.quantised import FORMATS, QuantisedWeight
 from jaxcp.parallel.hosts import put
 from jaxcp.parallel.mesh import STAGE
@@ -45,6 +47,7 @@ def load_weights(
     *,
     lora: Lora = (),
     keep_quantised: bool = False,
+    fp8: bool = False,
     shard: bool = False,
     offload: bool = False,
     staged: bool = False,
@@ -55,7 +58,8 @@ def load_weights(
     `lora` is merged there, and leaves the model's structure as it was. With `keep_quantised`, dense layers keep fp8 and
     GGUF weights as the file has them, and `lora` becomes a low-rank branch of each. With `shard`, weights are spread
     over the mesh. With `offload` too, the shards of stacks go to pinned host memory. `label` names a progress bar.
-    With `staged`, the devices of each `stage` get only their own run of every stack's layers.
+    With `staged`, the devices of each `stage` get only their own run of every stack's layers. With `fp8`, the dense
+    layers of stacks are rounded to it once `lora` is merged, and multiply in it on devices that can.
     """
     table.check(tensors)
     keys, changes = _by_param(table.keys, lambda key: key), _by_param(lora, lambda change: change.key)
@@ -64,10 +68,12 @@ def load_weights(
     packed = _packed_layers(model, keys, tensors) if keep_quantised or not shard else {}
     params = list(nnx.to_flat_state(nnx.state(model, nnx.Param)))
 
-    def placed(value: Any, stacked: bool) -> Any:
-        if not shard or mesh is None:
-            return value
-        return to_host(shard_weights(value)) if offload and stacked else shard_weights(value)
+    rounded = _stacked_layers(model, keys) if fp8 else set()
+
+    def placed(value: Any, path: Any) -> Any:
+        value = shard_weights(value) if shard and mesh is not None else value
+        value = _in_fp8(value) if path in rounded else value
+        return to_host(value) if shard and offload and mesh is not None and keys[path][0].layer is not None else value
 
     with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):  # the caller's may be another
         for path, param in progress(params, label) if label else params:
@@ -75,7 +81,7 @@ def load_weights(
             dealt = staged and stacked
             sharding = None if mesh is None else NamedSharding(mesh, PartitionSpec(*[STAGE] * dealt))
             if shard and mesh is not None and path not in packed and like.ndim == 2 + stacked:
-                param.set_value(placed(_load_shards(like, keys[path], tensors, changes[path], mesh), stacked))
+                param.set_value(placed(_load_shards(like, keys[path], tensors, changes[path], mesh), path))
                 continue
             if path not in packed:
                 value = _load_dense(like, keys[path], tensors, sharding)
@@ -84,24 +90,33 @@ def load_weights(
                 if keep_quantised and all(change.down for change in changes[path]):
                     if lora:
                         weight.up, weight.down = _branch(like, keys[path], changes[path], sharding)
-                    packed[path].weight = placed(weight, stacked) if stacked else weight  # type: ignore[assignment]
+                    packed[path].weight = placed(weight, path) if stacked else weight  # type: ignore[assignment]
                     continue
                 value = _expand(weight)
-            param.set_value(placed(_merged(value, changes[path], sharding), stacked))
+            param.set_value(placed(_merged(value, changes[path], sharding), path))
     return model
 
 
 def loaded_bytes(
-    model: nnx.Module, table: KeyTable, tensors: Tensors, *, keep_quantised: bool = False, stages: int = 1
+    model: nnx.Module,
+    table: KeyTable,
+    tensors: Tensors,
+    *,
+    keep_quantised: bool = False,
+    fp8: bool = False,
+    stages: int = 1,
 ) -> int:
     """What `load_weights` would put on each device, low-rank branches aside. Reads no values."""
     keys = _by_param(table.keys, lambda key: key)
     packed, total = _packed_layers(model, keys, tensors) if keep_quantised else {}, 0
+    rounded = _stacked_layers(model, keys) if fp8 else set()
     for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param)):
         like = param.get_value()
         shape = like.shape if keys[path][0].layer is None else (layers_per_stage(len(like), stages), *like.shape[1:])
         if path in packed:
             total += math.prod(shape[:-1]) * (_row_bytes(keys[path], tensors) + 5)  # its format and its scale
+        elif path in rounded:
+            total += math.prod(shape[:-1]) * (shape[-1] + 4)
         else:
             total += math.prod(shape) * like.dtype.itemsize
     return total
@@ -197,6 +212,22 @@ def _load_shards(like: Any, keys: Sequence[Key], tensors: Tensors, changes: Lora
     return ShardedWeight(value, columns, like.dtype)
 
 
+def _dense_layers(model: nnx.Module) -> dict[Any, Linear]:
+    """By the path of each one's weight."""
+    return {(*path, "weight"): node for path, node in nnx.iter_modules(model) if isinstance(node, Linear)}
+
+
+def _stacked_layers(model: nnx.Module, keys: dict[Any, list[Key]]) -> set[Any]:
+    return {path for path in _dense_layers(model) if keys[path] and keys[path][0].layer is not None}
+
+
+def _in_fp8(value: Array | ShardedWeight) -> Fp8Weight:
+    if not isinstance(value, ShardedWeight):
+        return jax.block_until_ready(Fp8Weight.of(value))
+    small = _in_fp8(value.array)
+    return dataclasses.replace(small, codes=ShardedWeight(small.codes, value.length, small.codes.dtype))
+
+
 def _packed_layers(model: nnx.Module, keys: dict[Any, list[Key]], tensors: Tensors) -> dict[Any, Linear]:
     """The dense layers whose weight the device can expand, by that weight's path."""
 
@@ -204,10 +235,9 @@ def _packed_layers(model: nnx.Module, keys: dict[Any, list[Key]], tensors: Tenso
         packed = tensors[key.name].packed
         return packed is not None and packed.format in FORMATS and key.shape[1:] == (inputs,)
 
-    layers = {(*path, "weight"): node for path, node in nnx.iter_modules(model) if isinstance(node, Linear)}
     return {
         path: layer
-        for path, layer in layers.items()
+        for path, layer in _dense_layers(model).items()
         if keys[path] and all(fits(key, layer.weight.get_value().shape[-1]) for key in keys[path])
     }
 

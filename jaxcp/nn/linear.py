@@ -6,7 +6,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxcp.kernels import fp8
 from jaxcp.kernels.hardware import matmul_precision
+from jaxcp.nn.fp8 import Fp8Weight
 
 
 def random_weight(shape: tuple[int, ...], fan_in: int, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Param:
@@ -21,7 +23,19 @@ class Linear(nnx.Module):
         self.weight = random_weight((outputs, inputs), inputs, dtype, rngs)
         self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
 
-    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        weight = self.weight[...]
-        y = jnp.einsum("...i,oi->...o", x.astype(weight.dtype), weight, precision=matmul_precision(weight.dtype))
+    @property
+    def fp8(self) -> bool:
+        """Whether the weight was loaded in fp8."""
+        return isinstance(self.weight.get_value() if isinstance(self.weight, nnx.Param) else None, Fp8Weight)
+
+    def __call__(
+        self, x: Float[Array, "*batch inputs"], bound: Float[Array, "*batch inputs"] | None = None
+    ) -> Float[Array, "*batch outputs"]:
+        """`bound` is nowhere smaller in size than `x`, and cheaper to compute. In fp8, it saves storing `x` first."""
+        # A lone row, such as a modulation, gains no speed from being rounded, and would pass its error to every token.
+        if self.fp8 and x.shape[-2:-1] > (1,) and fp8.multiplies((small := self.weight.get_value()).dtype):
+            y = fp8.matmul(x, small.codes[...], small.scale, bound).astype(small.dtype)
+        else:
+            weight = self.weight[...]
+            y = jnp.einsum("...i,oi->...o", x.astype(weight.dtype), weight, precision=matmul_precision(weight.dtype))
         return y if self.bias is None else y + self.bias[...]

@@ -32,7 +32,7 @@ class RMSNorm(nnx.Module):
         return rms_norm(x, self.eps) * self.weight[...]
 
     def before_rope(self, x: Float[Array, "*batch c"]) -> Float[Array, "*batch c"]:
-        """The same values. XLA cannot fuse a rotation into a norm, so this leaves the scaling to the rotation's pass."""
+        """The same values. XLA cannot fuse a rotation into a norm, so this leaves the scaling to the rotation."""
         return x * jax.lax.optimization_barrier(_inverse_rms(x, self.eps)) * self.weight[...]
 
 

@@ -1,5 +1,6 @@
 """Attention over a split sequence: heads are swapped for tokens along `ulysses`, and keys travel along `ring`."""
 
+import dataclasses
 import functools
 import importlib
 import os
@@ -11,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Int
 
 from jaxcp.kernels import cudnn
+from jaxcp.kernels import fp8 as cudnn_fp8
 from jaxcp.kernels.blockwise import Heads, Keys
 from jaxcp.kernels.hardware import compute_capability, platform
 from jaxcp.messages import InputError
@@ -34,6 +36,7 @@ def attention(
     window: tuple[int, int] | None = None,
     scale: float | None = None,
     backend: Backend | None = None,
+    fp8: bool = False,
 ) -> Tokens:
     """Softmax attention over `[batch, tokens, heads, width]`, for any head and token count on any mesh.
 
@@ -46,6 +49,9 @@ def attention(
 
     `scale` defaults to `width ** -0.5`, and `backend` to the variable `JAXCP_ATTENTION`, else to cuDNN wherever it can
     serve. Splash, for TPUs, and mosaic, for Hopper GPUs, are never chosen for you.
+
+    `fp8` lets cuDNN multiply in 8 bits where it can: on Hopper, with no ring, `key_lengths`, `window` or overlap of the
+    spans' queries. That is approximate, and has no gradient.
     """
     query, key, value = (x if isinstance(x, Split) else Split(jnp.asarray(x), 1, x.shape[1]) for x in (q, k, v))
     _check(query, key, value)
@@ -64,6 +70,7 @@ def attention(
         window=window,
         scale=scale,
         backend=backend,
+        fp8=fp8,
     )
     lengths = None if key_lengths is None else place(jnp.asarray(key_lengths), 0, batch)
     inputs = query.array, place(key.array, 0, batch), place(value.array, 0, batch), lengths
@@ -87,6 +94,7 @@ def shard_attention(
     window: tuple[int, int] | None = None,
     scale: float | None = None,
     backend: Backend | None = None,
+    fp8: bool = False,
 ) -> Heads:
     """`attention` inside `shard_map`, with tokens split over the mesh axes `(ring, ulysses)`, in that order.
 
@@ -117,6 +125,8 @@ def shard_attention(
         striped=striped,
         saved=self_attention,
     )
+    if fp8 and plan.kernel is cudnn and cudnn_fp8.attends(q) and key_lengths is None and not plan.merges:
+        plan = dataclasses.replace(plan, kernel=cudnn_fp8)
     attend, mesh = functools.partial(ring_attention, plan), jax.sharding.get_abstract_mesh()
     pallas = plan.kernel.__name__.endswith(("splash", "mosaic"))
     if pallas and mesh.size == 1 and mesh.explicit_axes:  # Pallas takes none
@@ -154,6 +164,12 @@ def attention_backend(dtype: DTypeLike, width: int, banded: bool = False, backen
             "leave JAXCP_ATTENTION and `backend` unset to get a back end that serves this call"
         )
     return name or ("cudnn" if served else "blockwise")
+
+
+def fp8_support(dtype: DTypeLike, width: int) -> tuple[bool, bool]:
+    """Whether the current mesh's devices run a model's dense layers in fp8, and its attention over heads so wide."""
+    heads: Any = jax.ShapeDtypeStruct((width,), dtype)
+    return cudnn_fp8.multiplies(dtype), cudnn_fp8.attends(heads) and attention_backend(dtype, width) == "cudnn"
 
 
 def _kernel(q: Heads, banded: bool, backend: Backend | None) -> Any:

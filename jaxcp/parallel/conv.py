@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxcp.kernels.conv import Pair, Triple, conv3d, extent, upsampled_conv
@@ -10,6 +11,10 @@ from jaxcp.parallel.collectives import island, shard_broadcast
 from jaxcp.parallel.halo import PadMode, shard_halo
 from jaxcp.parallel.split import Split, spec_of, with_axis
 from jaxcp.parallel.video import TIME, aligned
+
+# A halo of frames this large travels while the rest of the shard is convolved. Hiding a smaller one, such as a row of a
+# split by height, would not pay for the second conv.
+OVERLAP_BYTES = 2**22
 
 
 # Under its own jit, the many equal convs of a net are traced once.
@@ -59,7 +64,13 @@ def causal_conv(
         clip = extend(a, TIME, history)
         if upsample:
             return upsampled_conv(clip, weight, (zeros[0], zeros[1])), None
-        y = conv3d(clip, weight, stride, dilation, (zeros[0], zeros[1]))
+        conv = functools.partial(conv3d, weight=weight, stride=stride, dilation=dilation, padding=(zeros[0], zeros[1]))
+        halo = pads[TIME][0]
+        large = halo * a.size // a.shape[TIME] * a.dtype.itemsize >= OVERLAP_BYTES
+        if over[TIME] and large and steps[TIME] == 1 and 0 < halo == spans[TIME] - 1 < a.shape[TIME]:
+            y = jnp.concatenate([conv(clip[:, : 2 * halo]), conv(a)], TIME)
+        else:
+            y = conv(clip)
         if not keep:
             return y, None
         # The new history must replace the old one just now. Any earlier, XLA copies the old one; any later, it

@@ -46,6 +46,11 @@ class Plan:
         """How many blocks of keys each device sees."""
         return self.devices if self.keys_travel else 1
 
+    @property
+    def merges(self) -> bool:
+        """Whether any query is in more than one dense call."""
+        return bool(self.ring) or any(overlap(a[0], b[0]) for a, b in itertools.combinations(self.spans, 2))
+
     def calls(self, q: Heads, k: Keys, lengths: Lengths, step: Any) -> Iterator[tuple[Run, Run, Lengths, Band]]:
         """The rows, columns and mask of each dense call, once the keys have moved `step` places."""
         rank = jax.lax.axis_index(self.ring) if self.ring else 0
@@ -83,7 +88,7 @@ def ring_attention(plan: Plan, q: Heads, k: Keys, v: Keys, lengths: Lengths) -> 
 
 
 def _forward(plan: Plan, q: Heads, k: Keys, v: Keys, lengths: Lengths) -> tuple[Heads, tuple[Any, ...]]:
-    merging = plan.ring or any(overlap(a[0], b[0]) for a, b in itertools.combinations(plan.spans, 2))
+    merging = plan.merges
 
     def visit(step: Any, carry: tuple[Heads, LogSumExp], k: Keys, v: Keys) -> tuple[Heads, LogSumExp]:
         out, lse = carry

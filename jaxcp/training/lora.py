@@ -29,12 +29,14 @@ class LoraLinear(Linear):
         self.down = nnx.LoRAParam(down.astype(base.weight.dtype))
         self.up = nnx.LoRAParam(np.zeros((*layers, outputs, rank), base.weight.dtype))
 
-    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+    def __call__(
+        self, x: Float[Array, "*batch inputs"], bound: Float[Array, "*batch inputs"] | None = None
+    ) -> Float[Array, "*batch outputs"]:
         narrow = x
         for weight in self.down[...], self.up[...]:
             precision = matmul_precision(weight.dtype)
             narrow = jnp.einsum("...i,oi->...o", narrow.astype(weight.dtype), weight, precision=precision)
-        return super().__call__(x) + narrow
+        return super().__call__(x, bound) + narrow
 
 
 def add_lora(model: Model, rank: int, seed: int = 0) -> Model:

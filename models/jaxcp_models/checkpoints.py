@@ -51,11 +51,14 @@ def open_checkpoint(
     vae: Source | None = None,
     text_encoder: Source | None = None,
     keep_quantised: bool = False,
+    fp8: bool = False,
 ) -> Checkpoint:
     """Open a folder, a hub id, a store or a training run. `dit`, `vae` and `text_encoder` replace its own parts.
 
     The model is the `preset` given, else what its id, its metadata, its config files or its shapes say.
     """
+    if fp8 and keep_quantised:
+        raise InputError("--keep-quantised keeps a file's own format, and --fp8 rounds anew; use one or the other")
     asked, dits = (catalog.named(preset), "--preset") if preset else None, single_files.as_list(dit)
     repo = Repo.open(demo.locate(source))
     trained: dict[str, Path] = {}
@@ -82,8 +85,8 @@ def open_checkpoint(
         if role not in parts:
             raise InputError(f"{path} is for a low-noise expert, which {repo.name} lacks; correct the run's base")
         parts[role] = parts[role].with_lora(path)
-    if keep_quantised:
-        parts |= {role: _kept_quantised(part) for role, part in parts.items() if role.startswith("dit")}
+    for role in set(single_files.EXPERTS.values()) & set(parts):
+        parts[role] = _kept_quantised(parts[role]) if keep_quantised else dataclasses.replace(parts[role], fp8=fp8)
     found, decoder = parts["dit"].config, parts["vae"].config
     fitted = (found.dim, found.layers) == (chosen.dit.dim, chosen.dit.layers)  # TeaCache was fitted to one network
     sizes = {"dit": found, "time_stride": decoder.time_stride, "space_stride": decoder.space_stride}

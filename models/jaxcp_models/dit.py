@@ -42,7 +42,7 @@ class DiT(nnx.Module):
 
 
 class MLP(nnx.Module):
-    """Linear, activation, linear."""
+    """Linear, activation, linear. The activation makes no value larger."""
 
     def __init__(self, widths: tuple[int, int, int], act: Callable, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.up = nn.Linear(*widths[:2], dtype=dtype, rngs=rngs)
@@ -50,7 +50,8 @@ class MLP(nnx.Module):
         self.act = act
 
     def __call__(self, x: Float[Array, "*batch i"]) -> Float[Array, "*batch o"]:
-        return self.down(self.act(self.up(x).astype(jnp.float32)))
+        hidden = self.up(x).astype(jnp.float32)
+        return self.down(self.act(hidden), bound=hidden)
 
 
 def with_mlp_chunks(dit: DiT, chunks: int) -> DiT:

@@ -32,6 +32,7 @@ def load(
     vae: Source | None = None,
     text_encoder: Source | None = None,
     keep_quantised: bool = False,
+    fp8: bool = False,
 ) -> Pipeline:
     """Open a model by hub id or folder: the authors' files, diffusers', or a converted copy. Default: the demo model.
 
@@ -39,7 +40,8 @@ def load(
     defaults to the fastest that the devices have. `preset` names the model where its files cannot.
     `memory` is the GiB to stay within on each device, by default all that are free; 0 saves all that can be saved.
     `lora` serves every call that names none. `dit`, `vae` and `text_encoder` are files to use in place of the model's
-    own, and `keep_quantised` leaves an fp8 or GGUF DiT small on the devices.
+    own, and `keep_quantised` leaves an fp8 or GGUF DiT small on the devices. `fp8` rounds the DiT's blocks to 8 bits,
+    and multiplies in them where the devices can; it is approximate.
     """
     if mesh is not None:
         check_mesh(mesh, devices, stages=True)
@@ -50,7 +52,7 @@ def load(
         dtype = jaxcp.resolve_dtype(dtype)
     keep_compiled_programs()
     checkpoint = open_checkpoint(
-        model, preset, dit=dit, vae=vae, text_encoder=text_encoder, keep_quantised=keep_quantised
+        model, preset, dit=dit, vae=vae, text_encoder=text_encoder, keep_quantised=keep_quantised, fp8=fp8
     )
     return Pipeline(checkpoint, mesh, list(flat.devices.flat), dtype, lora, limit)
 

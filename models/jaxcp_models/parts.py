@@ -79,6 +79,7 @@ class Part(Generic[C]):
     layout: Layout = "original"
     lora: tuple[Change, ...] = ()  # added to `tensors` by `load` and `baked`
     keep_quantised: bool = False
+    fp8: bool = False
     spare: Tensors = dataclasses.field(default_factory=dict)  # the other layout's unused tensors, kept for the way back
 
     @classmethod
@@ -160,7 +161,8 @@ class Part(Generic[C]):
     def nbytes(self, dtype: DTypeLike, stages: int = 1) -> int:
         """The memory that `load` takes on each device."""
         model = abstract_model(self.config, dtype)
-        return loaded_bytes(model, self.table, self.tensors, keep_quantised=self.keep_quantised, stages=stages)
+        small = {"keep_quantised": self.keep_quantised, "fp8": self.fp8}
+        return loaded_bytes(model, self.table, self.tensors, stages=stages, **small)
 
     def load(
         self,
@@ -181,6 +183,7 @@ class Part(Generic[C]):
             mesh,
             lora=self.lora,
             keep_quantised=self.keep_quantised,
+            fp8=self.fp8,
             shard=shard,
             offload=offload,
             staged=staged,

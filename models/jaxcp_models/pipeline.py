@@ -91,6 +91,9 @@ class Pipeline:
         if plan.savings:
             jaxcp.note(f"to save memory: {'; '.join(plan.savings)}")
         metadata = request.settings() | {"model": self.preset.name, "dtype": self.dtype.name, "mesh": layout}
+        if parts["dit"].fp8:
+            metadata["fp8"] = self._fp8_reach(mesh)
+            jaxcp.note(f"in fp8: {metadata['fp8']}")
         metadata |= asked.files() | {"weights": Path(file_of(parts["dit"].tensors)).name}
         metadata["lora"] = [spec.label() for spec in as_list(self._lora if request.lora is None else request.lora)]
         chunks = advice.advised(self._generate(parts, request, windows, mesh, plan, callback), plan)
@@ -106,8 +109,24 @@ class Pipeline:
         features = self._text.encode(prompts, self._flat, self.dtype)
         return np.stack([np.pad(x, ((0, self.preset.dit.text_length - len(x)), (0, 0))) for x in features])
 
+    def _fp8_reach(self, mesh: Mesh) -> str:
+        config = self.preset.dit
+        with jax.set_mesh(mesh):
+            products, attention = jaxcp.fp8_support(self.dtype, config.head_dim)
+        if not products:
+            return (
+                f"the weights alone; products are in {self.dtype}, as fp8 ones need a 16-bit --dtype and Ada or newer"
+            )
+        masked = getattr(config, "joint", False) or getattr(config, "window", None)
+        if attention and not masked and mesh.shape.get("ring", 1) == mesh.shape.get("stage", 1) == 1:
+            return "the dense layers and self-attention"
+        return (
+            f"the dense layers; attention is in {self.dtype}, as in fp8 it needs Hopper, and no ring, stage or padding"
+        )
+
     def _plan(self, request: Request, windows: list[Window]) -> Plan:
-        job = Job.of(request, self.preset, windows, self.dtype, self._parts["dit"].nbytes(self.dtype))
+        dit = self._parts["dit"]
+        job = Job.of(request, self.preset, windows, self.dtype, dit.nbytes(self.dtype), dit.fp8)
         hardware = Hardware.of(self._flat, self._residency.room(self._flat))
         if self._mesh and pipefusion.is_staged(self._mesh):  # it deals the blocks out by itself
             return Plan(job, hardware, self._mesh.shape)

@@ -1,6 +1,7 @@
 """`jaxcp check`: do this model, this mesh and these kernels give the right numbers?"""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.metadata
 import platform
@@ -29,6 +30,7 @@ _FRAMES, _SIDE, _TOKENS = 17, 256, 2000  # small enough for one device, and no m
 # The most that the root mean square of a difference may be, as a share of the values' own. In 16 bits these only tell
 # rounding from a fault.
 _STEP_BOUND, _ATTENTION_BOUND = {4: 1e-4, 2: 0.1}, {4: 1e-5, 2: 0.02}
+_FP8_BOUND = {4: 0.25, 2: 0.25}
 
 
 class Result(NamedTuple):
@@ -44,6 +46,7 @@ def check(
     frames: Annotated[int | None, option("How many frames. Default: up to 17.")] = None,
     height: Annotated[int | None, option("Default: up to 256.")] = None,
     width: Annotated[int | None, option("Default: up to 256.")] = None,
+    fp8: Annotated[bool, option("Compare a step in fp8 too.", None, "--fp8")] = False,
     memory: options.Memory = None,
     dtype: options.Dtype = None,
     devices: options.Devices = None,
@@ -79,6 +82,10 @@ def check(
         ("step", f"{jaxcp.describe_mesh(mesh)} against one device", ours, reference, _STEP_BOUND),
         ("attention", f"{backend} on the mesh against blockwise on one device", fast, fallback, _ATTENTION_BOUND),
     ]
+    if fp8:
+        parts = {role: dataclasses.replace(x, fp8=role.startswith("dit")) for role, x in checkpoint.parts.items()}
+        small = _step(dataclasses.replace(checkpoint, parts=parts), mesh, number, limit, asked)
+        comparisons.append(("fp8", f"a step with --fp8 against one in {number}", small, ours, _FP8_BOUND))
     passed = True
     for name, what, found, expected, bounds in comparisons:
         rms, largest = _errors(found, expected)

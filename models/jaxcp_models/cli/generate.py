@@ -63,6 +63,7 @@ def generate(
     keep_quantised: Annotated[
         bool, option("Leave an fp8 or GGUF DiT small on the devices.", None, "--keep-quantised")
     ] = False,
+    fp8: options.Fp8 = False,
     memory: options.Memory = None,
     dtype: options.Dtype = None,
     devices: options.Devices = None,
@@ -85,7 +86,7 @@ def generate(
         _check_output(out, (windows := plan_windows(request, known))[-1].end)
         if memory is None and not keep_quantised and not (mesh and pipefusion.is_staged(mesh)):
             hardware = Hardware.of(mesh or jaxcp.make_mesh(devices=devices))
-            job = Job.of(request, known, windows, jaxcp.resolve_dtype(dtype or hardware.dtype))
+            job = Job.of(request, known, windows, jaxcp.resolve_dtype(dtype or hardware.dtype), fp8=fp8)
             advice.refuse(choose(job, hardware, mesh.shape if mesh else None))
     with jaxcp.notes_held():
         options.mention_cpu_devices(devices, mesh)
@@ -101,6 +102,7 @@ def generate(
             vae=vae,
             text_encoder=text_encoder,
             keep_quantised=keep_quantised,
+            fp8=fp8,
         )
         stream = pipe.stream(**asked)
         for path, _ in jobs:

@@ -24,6 +24,10 @@ PresetName = Annotated[
 Dtype = Annotated[
     str | None, typer.Option(metavar="bf16|fp16|fp32", help="Default: the fastest that the devices have.")
 ]
+Fp8 = Annotated[
+    bool,
+    typer.Option("--fp8", help="The DiT's blocks in 8 bits, and their products where the devices can. Approximate."),
+]
 Devices = Annotated[
     int | None,
     typer.Option(help="How many devices to use. Default: all. Without a GPU or TPU, makes so many CPU devices."),

@@ -31,6 +31,7 @@ def plan(
     steps: Annotated[int | None, option("Denoising steps.")] = None,
     guidance: Annotated[float | None, option("The guidance scale. 1 runs the prompt alone.")] = None,
     as_json: Annotated[bool, option("Print JSON, with sizes in bytes.", None, "--json")] = False,
+    fp8: options.Fp8 = False,
     memory: options.Memory = None,
     dtype: options.Dtype = None,
     devices: options.Devices = None,
@@ -45,7 +46,7 @@ def plan(
         asked = Request("", frames=frames, height=height, width=width, steps=steps, guidance=guidance)
         request = asked.resolve(dataclasses.replace(known, image="none"))  # a picture's place is there all the same
         windows = plan_windows(request, known)
-        job = Job.of(request, known, windows, machine.dtype if dtype is None else jaxcp.resolve_dtype(dtype))
+        job = Job.of(request, known, windows, machine.dtype if dtype is None else jaxcp.resolve_dtype(dtype), fp8=fp8)
         report = _report(choose(job, machine, sizes), sum(len(window.schedule.index) for window in windows), request)
     print(json.dumps(report, indent=2) if as_json else _as_text(report))
 

@@ -74,7 +74,7 @@ class Stream(nnx.Module):
 
     def _mlp(self, x: Tokens) -> Tokens:
         gated, value = jnp.split(self.w1(x).astype(jnp.float32), 2, -1)
-        return self.w2(jax.nn.silu(gated) * value)
+        return self.w2(jax.nn.silu(gated) * value, bound=gated * value)
 
 
 class Block(nnx.Module):

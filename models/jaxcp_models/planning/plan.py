@@ -44,15 +44,22 @@ class Job:
     branches: int = 2
     teacache: bool = False
     stored: int | None = None  # the DiT's bytes, which are fewer if it is kept quantised
+    fp8: bool = False
 
     @classmethod
     def of(
-        cls, request: Request, preset: Preset, windows: list[Window], dtype: Any, stored: int | None = None
+        cls,
+        request: Request,
+        preset: Preset,
+        windows: list[Window],
+        dtype: Any,
+        stored: int | None = None,
+        fp8: bool = False,
     ) -> "Job":
         """The largest window of a resolved request."""
         frames = (max(len(window.given) for window in windows) - 1) * preset.time_stride + 1
         size = frames, request.height, request.width
-        return cls(preset, *size, np.dtype(dtype), request.branches, bool(request.teacache), stored)
+        return cls(preset, *size, np.dtype(dtype), request.branches, bool(request.teacache), stored, fp8)
 
     @property
     def sizes(self) -> Sizes:
@@ -85,7 +92,9 @@ class Plan:
     @functools.cached_property
     def stages(self) -> dict[str, int]:
         """The peak of each stage. They never need memory at the same time."""
-        loading = self.job.sizes.largest / self.hardware.count if self.weights == "offloaded" else 0
+        # An array is loaded in full before it is rounded, or moved to the host.
+        loading = self.job.sizes.largest / (1 if self.weights == "whole" else self.hardware.count)
+        loading *= self.weights == "offloaded" or self.job.fp8
         denoise = self.weight_bytes + max(self.working_bytes, int(loading))
         return {"text": self.text_bytes, "denoise": denoise, "decode": self._vae_weights + self.vae_pass[1]}
 
@@ -113,6 +122,8 @@ class Plan:
     def stacked_bytes(self) -> int:
         """All of the blocks, as they are stored."""
         sizes = self.job.sizes
+        if self.job.fp8:
+            return sizes.stacked_in_fp8
         return sizes.stacked if self.job.stored is None else max(0, self.job.stored - (sizes.weights - sizes.stacked))
 
     @property

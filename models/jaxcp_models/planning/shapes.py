@@ -21,6 +21,7 @@ class Sizes(NamedTuple):
 
     weights: int
     stacked: int  # those of them that are in a stack, and so may wait in host memory
+    stacked_in_fp8: int
     largest: int  # the largest array
     parameters: int  # a count
     lora_parameters: int  # a count, at rank 1
@@ -49,6 +50,7 @@ def sizes_of(config: Any, dtype: np.dtype) -> Sizes:
     return Sizes(
         weights=size_of(dit),
         stacked=size_of(stacks),
+        stacked_in_fp8=size_of(stacks) - sum(n * out * (inputs * (dtype.itemsize - 1) - 4) for n, out, inputs in dense),
         largest=max(map(size_of, jax.tree.leaves(dit))),
         parameters=sum(x.size for x in jax.tree.leaves(dit)),
         lora_parameters=sum(layers * (outputs + inputs) for layers, outputs, inputs in dense),

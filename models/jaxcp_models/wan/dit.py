@@ -62,7 +62,8 @@ class SelfAttention(nnx.Module):
         q, k = (nn.apply_rope(y, cond.rope).astype(v.dtype) for y in (q, k))
         if cache:  # `x` is one patch of the tokens
             return self.o(cache.attend(q, k, v).reshape(x.array.shape))
-        out = jaxcp.attention(*map(x.like, (q, k, v)), spans=cond.spans, key_lengths=cond.lengths, window=cond.window)
+        masks = {"spans": cond.spans, "key_lengths": cond.lengths, "window": cond.window}
+        out = jaxcp.attention(*map(x.like, (q, k, v)), **masks, fp8=self.qkv.fp8)
         return self.o(out.array.reshape(x.array.shape))
 
 

@@ -1,0 +1,76 @@
+"""Products and attention in 8-bit floats. Both are approximate, and have no gradient.
+
+Every scale is a power of two, so scaling rounds nothing, and a value is rounded alike on any mesh.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax._src.cudnn import fused_attention_stablehlo as fused
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jaxcp.kernels.blockwise import Band, Heads, Keys, Lengths, LogSumExp
+from jaxcp.kernels.hardware import compute_capability
+from jaxcp.messages import InputError
+
+E4M3 = jnp.dtype(jnp.float8_e4m3fn)
+_TOP = 8  # scaled values stay within 2 ** 8: the format ends at 448, and overflows to NaN
+
+
+def multiplies(dtype: DTypeLike) -> bool:
+    """Whether a model in `dtype` has its products in fp8 on the current mesh's devices: Ada and newer."""
+    return jnp.dtype(dtype).itemsize == 2 and compute_capability() >= 8.9
+
+
+def attends(q: Heads) -> bool:
+    """Whether cuDNN has fp8 attention for these heads on the current mesh's devices: Hopper and its successors."""
+    return q.dtype.itemsize == 2 and q.shape[-1] % 16 == 0 and q.shape[-1] <= 128 and 9 <= compute_capability() < 11
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def quantise(
+    x: Float[Array, "*shape"], axis: int | None, bound: Float[Array, "*shape"] | None = None
+) -> tuple[Float[Array, "*shape"], Float[Array, "*#shape"]]:
+    """Codes, and the scale that they share along `axis`, or all over. It is read from `bound`, if there is one."""
+    largest = jnp.abs(x if bound is None else bound).max(axis, keepdims=True).astype(jnp.float32)
+    exponent = jnp.maximum(jax.lax.bitcast_convert_type(largest, jnp.int32) >> 23, _TOP) + 1 - _TOP
+    scale = jax.lax.bitcast_convert_type(exponent << 23, jnp.float32)
+    return (x / scale).astype(E4M3), scale
+
+
+@quantise.defjvp
+def _no_gradient(*_: Any) -> Any:
+    raise InputError("fp8 has no gradient; load the model without fp8 to train it")
+
+
+def matmul(
+    x: Float[Array, "*batch inputs"],
+    codes: Float[Array, "outputs inputs"],
+    scale: Float[Array, " outputs"],
+    bound: Float[Array, "*batch inputs"] | None = None,
+) -> Float[Array, "*batch outputs"]:
+    """`x @ (codes * scale).T` in float32. Each token has its own scale, so no device needs another's."""
+    x, row_scale = quantise(x, -1, bound)
+    # HIGHEST keeps the sums in float32. bf16 has the range for them unscaled; the scales fuse into what follows.
+    y = jnp.einsum("...i,oi->...o", x, codes, precision="highest", preferred_element_type=jnp.bfloat16)
+    return y * row_scale * scale
+
+
+def forward(q: Heads, k: Keys, v: Keys, lengths: Lengths, band: Band, scale: float) -> tuple[Heads, LogSumExp]:
+    """As `blockwise.forward` with no mask. At most lengths cuDNN gives no log-sum-exp, so NaN stands in its place."""
+    assert lengths is None and band is None
+    codes, scales = zip(*(quantise(x, None) for x in (q, k, v)), strict=True)
+    weight_scale = jnp.full((1, 1, 1, 1), 2.0**_TOP)  # softmax weights are at most 1
+    operands = *codes, *scales, 1 / weight_scale, weight_scale, 1 / scales[2]  # an average of values is in their range
+    options = {"use_causal_mask": False, "layout": fused.AttentionLayout.BTNH.value, "is_training": False}
+    out = fused._dot_product_attention_fp8_fwd_p.bind(*operands, scale=scale, **options)[0]
+    out = out.astype(jnp.float32) + jnp.zeros_like(q, jnp.float32)  # the primitive forgets the mesh of its inputs
+    return (out * scales[2]).astype(q.dtype), jnp.full_like(q[..., 0], jnp.nan, jnp.float32)
+
+
+def backward(*_: Any) -> Any:
+    """Refuses."""
+    return _no_gradient()

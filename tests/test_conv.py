@@ -108,7 +108,7 @@ def test_a_conv_whose_halo_travels_meanwhile_matches_pytorch(monkeypatch, mode, 
     monkeypatch.setattr("jaxcp.parallel.conv.OVERLAP_BYTES", 0)
     monkeypatch.setattr("jaxcp.parallel.conv.conv3d", lambda x, **k: frames.append(x.shape[1]) or conv3d(x, **k))
     check_conv(3, 1, (29, 2, 6), (3, 3, 3), ONES, (dilation, 1, 1), mode, cut)
-    assert frames[:2] == [4 * dilation, 6 if cut else 10]
+    assert frames[:2] == [6 if cut else 10, 4 * dilation]
 
 
 def test_the_upsampling_conv_matches_pytorch():

@@ -38,12 +38,16 @@ def test_keys_travel_while_attention_runs_and_q_k_and_v_cross_together(mesh):
     assert text.count(" all-to-all-start(") == 2 * ("ulysses" in mesh)
 
 
-def test_a_halo_of_frames_travels_while_the_shard_is_convolved():
-    conv = jax.eval_shape(lambda: nn.CausalConv3d(96, 96, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+@pytest.mark.parametrize("mode", ["zeros", "replicate"])
+def test_a_halo_of_frames_travels_while_the_shard_is_convolved(mode):
+    def two_chunks(conv, x):
+        first = conv(jaxcp.split(x, 1), cache := nn.ConvCache())
+        return conv(first, nn.ConvCache(cache.state))
+
+    conv = jax.eval_shape(lambda: nn.CausalConv3d(96, 96, mode=mode, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
     video = jax.ShapeDtypeStruct((1, 32, 480, 832, 96), jnp.bfloat16)
-    text = compile_for(h100_mesh(ulysses=8), lambda conv, x: conv(jaxcp.split(x, 1)), conv, video).as_text()
-    [between] = during_transfers(text)
-    assert "__cudnn$conv" in between
+    text = compile_for(h100_mesh(ulysses=8), two_chunks, conv, video).as_text()
+    assert ["__cudnn$conv" in between for between in during_transfers(text)] == [True, True]
 
 
 def test_a_block_writes_no_tokens_in_float32():

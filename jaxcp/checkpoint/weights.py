@@ -134,7 +134,7 @@ def export_weights(model: nnx.Module, table: KeyTable) -> dict[str, Tensor]:
     return {key.name: Tensor(key.shape, params[key.param].dtype, functools.partial(read, key)) for key in table.keys}
 
 
-def _by_param(items: Sequence[Any], key_of: Callable[[Any], Key]) -> dict[tuple[str | int, ...], list[Any]]:
+def _by_param(items: Sequence[Any], key_of: Callable[[Any], Key]) -> dict[Any, list[Any]]:
     groups = defaultdict(list)
     for item in items:
         groups[key_of(item).param].append(item)

@@ -74,7 +74,7 @@ def _call(q: Heads, k: Keys, v: Keys, lengths: Lengths, scale: float) -> tuple[A
     if lengths is not None or k.shape[2] > keys:
         hidden = jnp.arange(k.shape[2]) >= (jnp.full(len(k), keys) if lengths is None else lengths)[:, None]
         segments = kernels.SegmentIds(jnp.zeros_like(q[:, 0, :, 0], jnp.int32), hidden.astype(jnp.int32))
-    blocks = {"block_q": rows, "block_kv": columns}
+    blocks: dict[str, Any] = {"block_q": rows, "block_kv": columns}
     kernel = kernels.make_splash_mha_single_device(
         masks.MultiHeadMask([masks.FullMask((q.shape[2], k.shape[2]))] * q.shape[1]),
         block_sizes=kernels.BlockSizes(

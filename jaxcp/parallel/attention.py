@@ -76,7 +76,7 @@ def attention(
     inputs = query.array, place(key.array, 0, batch), place(value.array, 0, batch), lengths
     out = island(lambda q, k, v, lengths: local(q, k, v, key_lengths=lengths), spec_of(query.array), *inputs)
     if isinstance(q, Split):
-        return query.like(out)
+        return q.like(out)
     return out
 
 

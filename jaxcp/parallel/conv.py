@@ -68,7 +68,8 @@ def causal_conv(
         halo = pads[TIME][0]
         large = halo * a.size // a.shape[TIME] * a.dtype.itemsize >= OVERLAP_BYTES
         if over[TIME] and large and steps[TIME] == 1 and 0 < halo == spans[TIME] - 1 < a.shape[TIME]:
-            y = jnp.concatenate([conv(clip[:, : 2 * halo]), conv(a)], TIME)
+            front, rest = jax.lax.optimization_barrier((clip[:, :halo], conv(a)))  # or XLA waits for the halo first
+            y = jnp.concatenate([conv(jnp.concatenate([front, a[:, :halo]], TIME)), rest], TIME)
         else:
             y = conv(clip)
         if not keep:

@@ -86,7 +86,9 @@ def train(
             largest = max(map(dataset.size_of, dataset.buckets), key=math.prod)
             flat = jaxcp.make_mesh(devices=devices if mesh is None else mesh.devices)
             job, hardware = Job(checkpoint.preset, *largest, number), Hardware.of(flat)
-            plan = choose_for_training(job, hardware, settings, mesh and mesh.shape, fixed=accumulate is not None)
+            plan = choose_for_training(
+                job, hardware, settings, mesh.shape if mesh else None, fixed=accumulate is not None
+            )
             settings = dataclasses.replace(settings, accumulate=plan.accumulate)
             start = Record(latest.step if latest else 0, base, checkpoint.preset.name, settings)
             mesh = mesh or jaxcp.make_mesh(devices=devices, **plan.mesh)

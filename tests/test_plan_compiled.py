@@ -90,6 +90,7 @@ def test_small_cards(model, hardware, gigabytes, offloaded):
         pytest.param(SMALL, "rtx4060:1", 8, marks=slow),
         pytest.param(LARGE, "rtx4090:1", 24, marks=exhaustive),
         pytest.param(MOCHI, "rtx4090:1", 24, marks=exhaustive),
+        pytest.param("wan2.2-ti2v-5b", "rtx4090:1", 24, marks=exhaustive),
     ],
 )
 def test_decoding_on_small_cards(model, hardware, gigabytes):
@@ -106,9 +107,11 @@ def test_decoding_on_small_cards(model, hardware, gigabytes):
     assert peak_bytes(held_to(plan.stages["decode"], compiled, f"decode {model}")) < 0.9 * gigabytes * 10**9
 
 
-@slow
-def test_a_timestep_for_each_frame_is_planned_for():
-    step_on("skyreels-v2-df-1.3b-540p", "rtx4090:1")
+@pytest.mark.parametrize(
+    "model", [pytest.param("skyreels-v2-df-1.3b-540p", marks=slow), pytest.param("wan2.2-ti2v-5b", marks=exhaustive)]
+)
+def test_a_timestep_for_each_frame_is_planned_for(model):
+    step_on(model, "rtx4090:1")
 
 
 @slow

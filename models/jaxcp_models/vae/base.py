@@ -46,7 +46,7 @@ class VAEConfig(Config, Protocol):
 
     @property
     def values_per_pixel(self) -> int:
-        """The size of the largest activation, which sets the memory that a chunk needs."""
+        """The usual size of the largest activations, which sets the memory that a chunk needs."""
 
 
 class VAE(nnx.Module):

@@ -89,7 +89,9 @@ class WanVAEConfig:
 
     @property
     def values_per_pixel(self) -> int:
-        return max(1, self.decoder_dim * self.dim_mult[1 if self.shortcuts else 0] // self.patch**2)
+        # Wan2.2 enters its last stage at the width of the one before, but only a fifth of what it holds is that wide.
+        entering, last = self.dim_mult[1 if self.shortcuts else 0], self.dim_mult[0]
+        return max(1, self.decoder_dim * (entering + 4 * last) // (5 * self.patch**2))
 
     @classmethod
     def read(cls, tensors: Tensors, settings: Settings) -> tuple[Self, Layout]:

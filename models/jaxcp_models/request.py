@@ -20,6 +20,8 @@ _WHOLE = dict.fromkeys(("frames", "height", "width", "steps", "window", "overlap
     "seed": 0,
     "ar_step": 0,
 }
+# Far beyond any use. Without them, a slip of the finger fills the host's memory with schedules.
+_MOST = {"frames": 10**6, "height": 2**16, "width": 2**16, "steps": 10**4}
 _REAL = {"fps": (0.01, 1000), "shift": (1e-3, 1e3), "history_noise": (0, 999)} | dict.fromkeys(
     ("guidance", "guidance_low", "teacache"), (0, math.inf)
 )
@@ -137,6 +139,8 @@ class Request:
         for name, least in _WHOLE.items():
             if (x := getattr(self, name)) is not None and not (isinstance(x, numbers.Integral) and int(x) >= least):
                 raise InputError(f"{flag(name)} is {x!r}; use a whole number from {least} up")
+            if x is not None and x > _MOST.get(name, math.inf):
+                raise InputError(f"{flag(name)} is {x}; use at most {_MOST[name]}")
         for name, (low, high) in _REAL.items():
             x = getattr(self, name)
             if x is not None and not (isinstance(x, numbers.Real) and math.isfinite(x) and low <= float(x) <= high):

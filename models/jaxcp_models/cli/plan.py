@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from pathlib import Path
+import os
 from typing import Annotated, Any
 
 import jaxcp
@@ -30,6 +30,7 @@ def plan(
     width: Annotated[int | None, option("In pixels.")] = None,
     steps: Annotated[int | None, option("Denoising steps.")] = None,
     guidance: Annotated[float | None, option("The guidance scale. 1 runs the prompt alone.")] = None,
+    window: Annotated[int | None, option("Long video: frames made at once.")] = None,
     as_json: Annotated[bool, option("Print JSON, with sizes in bytes.", None, "--json")] = False,
     fp8: options.Fp8 = False,
     memory: options.Memory = None,
@@ -41,13 +42,14 @@ def plan(
     sizes, limit = options.parse_layout(layout) if layout is not None else None, in_bytes(memory)
     with jaxcp.notes_held():
         machine = _hardware(hardware, devices, layout, sizes)
-        machine = machine if limit is None else dataclasses.replace(machine, memory=limit)
+        limited = machine if limit is None else dataclasses.replace(machine, memory=limit)
         known = _preset(model, preset)
-        asked = Request("", frames=frames, height=height, width=width, steps=steps, guidance=guidance)
+        asked = Request("", frames=frames, height=height, width=width, steps=steps, guidance=guidance, window=window)
         request = asked.resolve(dataclasses.replace(known, image="none"))  # a picture's place is there all the same
         windows = plan_windows(request, known)
         job = Job.of(request, known, windows, machine.dtype if dtype is None else jaxcp.resolve_dtype(dtype), fp8=fp8)
-        report = _report(choose(job, machine, sizes), sum(len(window.schedule.index) for window in windows), request)
+        rows = sum(len(each.schedule.index) for each in windows)
+        report = _report(choose(job, limited, sizes), limited if limit else machine, rows, request)
     print(json.dumps(report, indent=2) if as_json else _as_text(report))
 
 
@@ -64,7 +66,7 @@ def _hardware(name: str | None, devices: int | None, layout: str | None, sizes: 
 
 
 def _preset(model: str | None, name: str | None) -> Preset:
-    if model is not None and Path(model).expanduser().exists():
+    if model is not None and os.path.exists(os.path.expanduser(model)):  # noqa: PTH110, PTH111 (Path's own may raise)
         return open_checkpoint(model, name).preset
     model = model or "demo"
     known = catalog.named(name) if name else catalog.published_as(model) or catalog.PRESETS.get(model.lower())
@@ -75,8 +77,9 @@ def _preset(model: str | None, name: str | None) -> Preset:
     return known
 
 
-def _report(plan: Plan, steps: int, request: Request) -> dict[str, Any]:
-    job, hardware, seconds = plan.job, plan.hardware, cost.step_seconds(plan)
+def _report(plan: Plan, hardware: Hardware, steps: int, request: Request) -> dict[str, Any]:
+    """`hardware` is the plan's own, except that under `--memory 0` it keeps its real size."""
+    job, seconds, fits = plan.job, cost.step_seconds(plan), plan.peak <= hardware.memory
     return {
         "version": 1,
         "model": job.preset.name,
@@ -86,7 +89,7 @@ def _report(plan: Plan, steps: int, request: Request) -> dict[str, Any]:
         "tokens": job.tokens,
         "dtype": job.dtype.name,
         "hardware": str(hardware),
-        "fits": plan.fits,
+        "fits": fits,
         "mesh": {axis: plan.mesh.get(axis, 1) for axis in ("data", "stage", "ring", "ulysses")},
         "savings": plan.savings,
         "peak_bytes_per_device": plan.peak,
@@ -96,7 +99,7 @@ def _report(plan: Plan, steps: int, request: Request) -> dict[str, Any]:
         "moved_bytes_per_step": cost.bytes_moved(plan),
         "steps": steps,
         "estimated_seconds_per_step": seconds,
-        "would_fit": [] if plan.fits else advice.remedies(job, hardware),
+        "would_fit": [] if fits else advice.remedies(job, hardware),
     }
 
 

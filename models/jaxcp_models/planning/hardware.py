@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import psutil
 from jax.sharding import Mesh
 
 import jaxcp
@@ -13,6 +14,7 @@ from jaxcp.parallel import devices_per_host
 
 GIB = 2**30
 USABLE = 0.9  # of a device's memory; the driver, the collectives' buffers and the programs take the rest
+MOST = 2**16  # devices
 
 
 class Card(NamedTuple):
@@ -61,12 +63,13 @@ class Hardware:
     platform: str
     dtype: np.dtype  # the fastest that they have
     card: Card | None  # None if their speed is not known
+    host_memory: int | None = None  # all of the host's RAM, if that is known
 
     @classmethod
     def named(cls, text: str) -> "Hardware":
         """From "h100:8", or "t4" for one."""
         found = re.fullmatch(r"([\w-]+)(?::(\d{1,5}))?", text.strip().lower())
-        if not found or found[1] not in CARDS or not (count := int(found[2] or 1)):
+        if not found or found[1] not in CARDS or not 0 < (count := int(found[2] or 1)) <= MOST:
             raise jaxcp.InputError(f"unknown hardware {text!r}; use NAME:COUNT, with one of {', '.join(CARDS)}")
         card = CARDS[found[1]]
         # A TPU slice of more than one host has four chips on each.
@@ -83,7 +86,10 @@ class Hardware:
             dtype = jaxcp.resolve_dtype()
         memory = jaxcp.free_memory(mesh) if memory is None else memory
         per_host = devices_per_host(list(mesh.devices.flat))
-        return cls(name or first.device_kind, mesh.size, per_host, memory, first.platform, dtype, CARDS.get(name or ""))
+        # Not what is free, which a loaded model lowers; and not across hosts, which may differ but must plan alike.
+        host = None if mesh.is_multi_process else psutil.virtual_memory().total
+        card = CARDS.get(name or "")
+        return cls(name or first.device_kind, mesh.size, per_host, memory, first.platform, dtype, card, host)
 
     def __str__(self) -> str:
         return f"{self.name}:{self.count}"

@@ -217,4 +217,6 @@ def _fastest_first(job: Job, hardware: Hardware, mesh: Mapping[str, int] | None)
         places.append("offloaded")
     ways = (usual, 1, 1), (in_turn, passes, 1), (in_turn, passes, MLP_CHUNKS)
     for weights, (sizes, turns, chunks) in itertools.product(places, ways):
-        yield Plan(job, hardware, sizes, weights, turns, chunks)
+        plan = Plan(job, hardware, sizes, weights, turns, chunks)
+        if hardware.host_memory is None or plan.host_bytes <= hardware.host_memory:
+            yield plan

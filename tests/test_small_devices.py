@@ -2,19 +2,28 @@
 
 import dataclasses
 import functools
+import tracemalloc
+import weakref
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
+import psutil
 import pytest
 
 import jaxcp
-from jaxcp.checkpoint import Tensor
+from jaxcp.checkpoint import Tensor, read_tensors, weights
 from jaxcp.parallel import in_chunks
 from jaxcp_models import cli, denoise, load
 from jaxcp_models.dit import with_mlp_chunks
+from jaxcp_models.parts import Part
 from tests import tiny as tiny_models
+from tests import toy
+from tests.formats import write_gguf
 from tests.support import SHARDED, assert_close, collectives, mesh_of
+from tests.test_lora import make, merged_f32, save
 from tests.test_pipeline import SIZE
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -59,6 +68,62 @@ def test_sharded_and_offloaded_weights_give_the_same_velocity(layout, offload):
     array = dit.blocks.layers.ffn.up.weight.get_value().array
     assert array.addressable_data(0).shape == (2, 64, -(-48 // mesh_of(layout).size))
     assert array.sharding.memory_kind == ("pinned_host" if offload else "device")
+
+
+@pytest.mark.parametrize(
+    ("kind", "keep", "layout"), [("fp8", False, 3), ("fp8", True, 1), ("gguf", True, 3), exhaustive("gguf", False, 1)]
+)
+def test_offloaded_blocks_take_a_lora_and_may_stay_quantised(tmp_path, kind, keep, layout):
+    values, file = {name: value / 4 for name, value in toy.arrays().items()}, tmp_path / f"dit.{kind}"
+    if kind == "gguf":
+        values = write_gguf(file, values, {f"blocks.{n}.self_attn.{x}.weight": "Q8_0" for n in "01" for x in "qk"})
+    else:
+        save(file, values := {name: value.astype(ml_dtypes.float8_e4m3fn) for name, value in values.items()})
+    lora, merged = make("kohya", 0.05, merged_f32(values))
+    part = Part.read(toy.ToyConfig, read_tensors(file)).with_lora(save(tmp_path / "lora", lora), 0.05)
+    model = dataclasses.replace(part, keep_quantised=keep).load(mesh_of(layout), np.float32, shard=True, offload=True)
+    run, x = jax.jit(toy.Toy.__call__), np.random.default_rng(0).standard_normal((2, 12), np.float32)
+    with jax.set_mesh(mesh_of(layout)):
+        found = run(model, x)
+    assert_close(found, run(toy.part(merged_f32(merged)).load(None, np.float32), x), SHARDED)
+    matrices = [x for x in jax.tree.leaves(model.blocks) if x.ndim > 2]
+    assert {x.sharding.memory_kind for x in matrices} == {"pinned_host"}
+    assert any(x.dtype == np.uint8 for x in matrices) == keep
+
+
+@pytest.mark.parametrize("shard", [False, True])
+def test_loading_holds_a_few_tensors_on_the_host_and_never_a_stack(monkeypatch, shard):
+    monkeypatch.setattr(weights, "_HOST_BYTES", 0)  # as for a full-size model
+    dim, layers, alive, most = 2**15, 24, weakref.WeakValueDictionary(), []
+    like = jaxcp.checkpoint.abstract(
+        lambda rngs: jaxcp.nn.Stack(lambda rngs: toy.Block(dim, np.float32, rngs), layers, rngs)
+    )
+    table = jaxcp.checkpoint.KeyTable.of(like)
+
+    def read(key):
+        alive[key.name] = value = np.ones(key.shape, np.float32)
+        most.append(len(alive))
+        return value
+
+    tensors = {key.name: Tensor(key.shape, np.dtype("float32"), functools.partial(read, key)) for key in table.keys}
+    load_all = functools.partial(jaxcp.checkpoint.load_weights, like, table, tensors, mesh_of(2), shard=shard)
+    load_all()  # so that compiling is not counted
+    tracemalloc.start()  # it sees NumPy's arrays, and not the devices'
+    try:
+        load_all()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(most) == 2 * len(tensors) and max(most) <= 2
+    assert peak < 6 * max(tensor.nbytes for tensor in tensors.values())
+
+
+def test_blocks_that_the_hosts_free_memory_cannot_hold_are_refused_before_they_are_read(tiny, loads, monkeypatch):
+    monkeypatch.setattr(jaxcp, "free_memory", lambda mesh: 2**30)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=2**30, available=1000))
+    with pytest.raises(jaxcp.InputError, match=r"of host memory.*--keep-quantised"):
+        load(tiny(), devices=1, memory=0)("a red fox", **SIZE)
+    assert not loads
 
 
 def test_a_weight_that_is_not_finite_is_refused_when_sharded_too():

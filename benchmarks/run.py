@@ -20,6 +20,7 @@ from typing import Any
 
 HERE = Path(__file__).parent
 CASES = sorted(path.stem for path in (HERE / "cases").glob("[a-z]*.py"))
+DEFAULT = [name for name in CASES if name not in ("mochi_forward", "wan14b_forward")]  # those of 1.3B models
 GIB = 2**30
 
 
@@ -60,7 +61,7 @@ def in_process(*args: str) -> Any:
 def main() -> None:
     """Run the cases, and merge their figures into `results/<device>.json`."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; default: all")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; default: the 1.3B models'")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--eager", action="store_true", help="time the uncompiled peer too")
     parser.add_argument("--side", help=argparse.SUPPRESS)
@@ -79,12 +80,13 @@ def main() -> None:
     path = HERE / "results" / f"{re.sub(r'[^a-z0-9]+', '-', device.lower())}.json"
     results = json.loads(path.read_text()) if path.exists() else {}
     versions = {name: importlib.metadata.version(name) for name in ("jax", "torch", "diffusers")}
-    for name in args.cases or CASES:
+    for name in args.cases or DEFAULT:
         result = {"work": importlib.import_module(f"benchmarks.cases.{name}").describe(full)}
         for side in ["jaxcp", "peer"] + ["peer_eager"] * args.eager:
             result |= in_process(name, "--side", side, "--repeats", str(args.repeats), *["--full"] * full)
         results[name] = result | {"speedup": round(result["peer_ms"] / result["jaxcp_ms"], 2), "versions": versions}
         print(name, json.dumps(results[name]), flush=True)
+        path.parent.mkdir(exist_ok=True)
         path.with_suffix(".tmp").write_text(json.dumps(results, indent=1) + "\n")
         path.with_suffix(".tmp").replace(path)
 

@@ -38,8 +38,10 @@ def peer_network(config: Config, full: bool, **settings: Any) -> Any:
     import torch
 
     settings = config.settings("diffusers") | settings
+    torch.set_default_dtype(torch.bfloat16 if full else torch.float32)  # 14B in float32 would crowd the card
     with torch.device("cuda" if full else "cpu"):
         network = getattr(diffusers, settings["_class_name"]).from_config(settings).eval()
+    torch.set_default_dtype(torch.float32)
     return network.to("cuda", torch.bfloat16) if full else network
 
 

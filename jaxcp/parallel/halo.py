@@ -37,7 +37,7 @@ def shard_halo(
     size = x.shape[axis]
     if not axis_name and length in (None, size):
         front = [history] if history is not None else [_edge(x, axis, 0, before, mode)]
-        return jnp.concatenate([*front, x, _edge(x, axis, size - 1, after, mode)], axis)
+        return _joined([*front, x, _edge(x, axis, size - 1, after, mode)], axis)
     devices, index = (lax.axis_size(axis_name), lax.axis_index(axis_name)) if axis_name else (1, 0)
     length = devices * size if length is None else length
 
@@ -66,6 +66,17 @@ def shard_halo(
     if length < devices * size or (right and mode == "replicate"):
         x = jnp.where(positions(x) < length, x, entry(length - 1) if mode == "replicate" else 0)
     return x
+
+
+def _joined(parts: Sequence[Array], axis: int) -> Array:
+    """`concatenate`, as a sum of padded parts. XLA fuses this into a conv's stacking of taps, and would store that."""
+    ends = list(accumulate(part.shape[axis] for part in parts))
+    padded = [
+        jnp.pad(part, [(end - n, ends[-1] - end) if i == axis else (0, 0) for i, n in enumerate(part.shape)])
+        for part, end in zip(parts, ends, strict=True)
+        if part.shape[axis]
+    ]
+    return sum(padded[1:], padded[0])
 
 
 def _edge(x: Array, axis: int, position: int, count: int, mode: PadMode) -> Array:

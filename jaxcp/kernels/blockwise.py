@@ -71,6 +71,14 @@ def backward(
     return _whole(dq, q.shape[1]), _whole(dk, k.shape[1]), _whole(dv, k.shape[1])
 
 
+def without_keyless(out: Heads, lse: LogSumExp, lengths: Lengths) -> tuple[Heads, LogSumExp]:
+    """Give a sample with no keys the result that `forward` promises, whatever another kernel made of it."""
+    if lengths is None:
+        return out, lse
+    some = (lengths > 0)[:, None, None]
+    return jnp.where(some[..., None], out, 0), jnp.where(some, lse, -jnp.inf)
+
+
 class _Tiles:
     """Which keys each block of queries sees."""
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as fused
 from jaxtyping import Array
 
-from jaxcp.kernels.blockwise import Band, Heads, Keys, Lengths, LogSumExp
+from jaxcp.kernels.blockwise import Band, Heads, Keys, Lengths, LogSumExp, without_keyless
 from jaxcp.kernels.hardware import compute_capability
 
 
@@ -25,11 +25,7 @@ def forward(q: Heads, k: Keys, v: Keys, lengths: Lengths, band: Band, scale: flo
     """As `blockwise.forward`."""
     operands, options = _call(q, k, v, lengths, scale)
     out, lse = fused._dot_product_attention_fwd_p.bind(*operands, is_training=True, **options)
-    out, lse = _typed(out, q), _typed(lse.swapaxes(1, 2), q[..., 0])
-    if lengths is None:
-        return out, lse
-    some = (lengths > 0)[:, None, None]
-    return jnp.where(some[..., None], out, 0), jnp.where(some, lse, -jnp.inf)
+    return without_keyless(_typed(out, q), _typed(lse.swapaxes(1, 2), q[..., 0]), lengths)
 
 
 def backward(

@@ -27,11 +27,7 @@ def forward(q: Heads, k: Keys, v: Keys, lengths: Lengths, band: Band, scale: flo
     kernel, operands = _call(q, k, v, lengths, scale)
     with config._check_vma(False):  # the kernel does not say which mesh axes its results vary over
         out, (lse,) = jax.vmap(kernel)(*operands)
-    out, lse = _restored(out, q), _restored(lse, q[..., 0])
-    if lengths is None:
-        return out, lse
-    some = (lengths > 0)[:, None, None]
-    return jnp.where(some[..., None], out, 0), jnp.where(some, lse, -jnp.inf)
+    return blockwise.without_keyless(_restored(out, q), _restored(lse, q[..., 0]), lengths)
 
 
 def backward(

@@ -11,6 +11,7 @@ import time
 from types import SimpleNamespace
 
 import jax
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -19,7 +20,9 @@ import jaxcp
 from jaxcp.parallel import auto_layout, devices_per_host, hosts
 from jaxcp_models import cli
 from tests.support import ROOT, SHARDED, assert_close
+from tests.test_lora import make, save
 from tests.test_pipeline import SIZE
+from tests.test_single_files import LAYERS, arrays
 from tests.test_train_command import curve, write_clips
 
 LAUNCHERS = ("SLURM_", "OMPI_", "TPU_WORKER", "TPU_PROCESS")
@@ -142,6 +145,18 @@ def test_two_processes_generate_what_one_does(tiny, tmp_path, flags):
     assert_close(np.load(tmp_path / "0" / "out.npy"), np.load(tmp_path / "one.npy"), SHARDED)
     assert "wrote out.npy" in first
     assert "jaxcp:" not in second and not (tmp_path / "1" / "out.npy").exists()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("flags", [[], ["--keep-quantised"]])
+def test_two_processes_offload_an_fp8_file_with_a_lora(tiny, tmp_path, flags):
+    values = {name: x.astype(ml_dtypes.float8_e4m3fn) if x.ndim == 2 else x for name, x in arrays().items()}
+    dit, lora = save(tmp_path / "dit", values), save(tmp_path / "lora", make(values=arrays(), layers=LAYERS)[0])
+    args = ["generate", "a red fox", f"--model={tiny()}", f"--dit={dit}", f"--lora={lora}:0.05"]
+    args += [f"--{name}={value}" for name, value in SIZE.items()]
+    finish(tmp_path, *args, "-o", "out.npy", "--memory=0", *flags)
+    assert cli.run([*args, "-o", str(tmp_path / "one.npy"), "--devices=1"]) == 0
+    assert_close(np.load(tmp_path / "0" / "out.npy"), np.load(tmp_path / "one.npy"), SHARDED)
 
 
 @pytest.mark.parametrize(

@@ -16,11 +16,15 @@ def main() -> None:
     """Print the times and the peaks."""
     compiling, start = [], time.perf_counter()
     jax.monitoring.register_event_duration_secs_listener(
-        lambda event, seconds, **_: compiling.append(seconds * event.endswith(("mlir_module_duration", "backend_compile_duration")))
+        lambda event, seconds, **_: compiling.append(
+            seconds * event.endswith(("mlir_module_duration", "backend_compile_duration"))
+        )
     )
     if status := cli.run(["generate", *sys.argv[1:]]):
         sys.exit(status)
-    print(f"{time.perf_counter() - start:.1f} s, of which {sum(compiling):.1f} s lowering, compiling or reading the cache")
+    print(
+        f"{time.perf_counter() - start:.1f} s, of which {sum(compiling):.1f} s lowering, compiling or reading the cache"
+    )
     print(f"host: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB resident at most")
     if stats := jax.local_devices()[0].memory_stats():
         print(f"device: {stats['peak_bytes_in_use'] / 2**30:.2f} GiB at most")

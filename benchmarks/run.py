@@ -61,7 +61,9 @@ def in_process(*args: str) -> Any:
 def main() -> None:
     """Run the cases, and merge their figures into `results/<device>.json`."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; default: the 1.3B models'")
+    parser.add_argument(
+        "cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; default: the 1.3B models'"
+    )
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--eager", action="store_true", help="time the uncompiled peer too")
     parser.add_argument("--side", help=argparse.SUPPRESS)

@@ -139,7 +139,7 @@ class Request:
         for name, least in _WHOLE.items():
             if (x := getattr(self, name)) is not None and not (isinstance(x, numbers.Integral) and int(x) >= least):
                 raise InputError(f"{flag(name)} is {x!r}; use a whole number from {least} up")
-            if x is not None and x > _MOST.get(name, math.inf):
+            if x is not None and int(x) > _MOST.get(name, math.inf):
                 raise InputError(f"{flag(name)} is {x}; use at most {_MOST[name]}")
         for name, (low, high) in _REAL.items():
             x = getattr(self, name)

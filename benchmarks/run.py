@@ -9,6 +9,7 @@ import argparse
 import importlib
 import importlib.metadata
 import json
+import os
 import re
 import resource
 import statistics
@@ -86,8 +87,9 @@ def main() -> None:
         result = {"work": importlib.import_module(f"benchmarks.cases.{name}").describe(full)}
         for side in ["jaxcp", "peer"] + ["peer_eager"] * args.eager:
             result |= in_process(name, "--side", side, "--repeats", str(args.repeats), *["--full"] * full)
-        results[name] = result | {"speedup": round(result["peer_ms"] / result["jaxcp_ms"], 2), "versions": versions}
-        print(name, json.dumps(results[name]), flush=True)
+        row = "_".join(filter(None, [name, os.environ.get("JAXCP_ATTENTION")]))
+        results[row] = result | {"speedup": round(result["peer_ms"] / result["jaxcp_ms"], 2), "versions": versions}
+        print(row, json.dumps(results[row]), flush=True)
         path.parent.mkdir(exist_ok=True)
         path.with_suffix(".tmp").write_text(json.dumps(results, indent=1) + "\n")
         path.with_suffix(".tmp").replace(path)

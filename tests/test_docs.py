@@ -4,6 +4,8 @@ import importlib
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +30,7 @@ def a_users_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     real = Repo.open
     monkeypatch.setattr(Repo, "open", lambda name, *a: real(demo.FOLDER if "Wan-AI/" in str(name) else name, *a))
+    monkeypatch.setattr("jaxcp_models.planning.advice.refuse", lambda plan: None)  # it would plan for the real model
     rng, parts = np.random.default_rng(0), open_checkpoint("demo").parts
     Path("clips").mkdir()
     jaxcp_models.save_video(rng.uniform(-1, 1, (5, 32, 32, 3)), "clips/fox.mp4")
@@ -43,7 +46,7 @@ def a_users_files(tmp_path, monkeypatch):
     write_safetensors("umt5_xxl_fp8_e4m3fn_scaled.safetensors", parts["text"].tensors)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.stem)
 def test_the_examples_run(page, a_users_files):
     names = {}
@@ -56,6 +59,8 @@ def test_the_examples_run(page, a_users_files):
         for line in re.split(r"\n| && ", code.replace("\\\n", " ")):
             if (words := shlex.split(line, comments=True))[:1] == ["jaxcp"]:
                 assert cli.run(words[1:] + SHORTER.get(words[1], [])) == 0, line
+            elif words[:2] == ["python", "examples/shapes/new_colour.py"]:  # test_demo.py runs the rest of the recipe
+                subprocess.run([sys.executable, ROOT / words[1], *words[2:]], check=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

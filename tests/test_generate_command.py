@@ -137,3 +137,16 @@ def test_a_fresh_process_makes_cpu_devices_needs_no_pytorch_and_keeps_what_it_co
     assert all(text in done.stderr for text in ("3 CPU devices", "ulysses=3", "wan2.1-t2v-1.3b", "denoise", "decoding"))
     assert list(here.glob("jaxcp/compiled/jit_predict-*"))
     assert_close(np.load("out.npy"), jaxcp_models.load(tiny(), devices=1)("a fox", **SIZE), SHARDED)
+
+
+@pytest.mark.parametrize("command", ["generate", "train"])
+@pytest.mark.parametrize(
+    ("backend", "said"), [("flash", "unknown attention back end"), ("mosaic", "needs a Hopper GPU")]
+)
+def test_a_back_end_that_cannot_run_is_refused_before_the_model_is_opened(
+    command, backend, said, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("JAXCP_ATTENTION", backend)
+    assert cli.run([command, "a", "-o", str(tmp_path / "a.npy"), f"--model={tmp_path}", "--dtype=fp32"]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert said in line

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import importlib
 import os
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, cast, get_args
 
 import jax
 import jax.numpy as jnp
@@ -75,9 +75,7 @@ def attention(
     lengths = None if key_lengths is None else place(jnp.asarray(key_lengths), 0, batch)
     inputs = query.array, place(key.array, 0, batch), place(value.array, 0, batch), lengths
     out = island(lambda q, k, v, lengths: local(q, k, v, key_lengths=lengths), spec_of(query.array), *inputs)
-    if isinstance(q, Split):
-        return q.like(out)
-    return out
+    return cast(Tokens, query.like(out) if isinstance(q, Split) else out)
 
 
 def shard_attention(

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 import jaxcp
 from jaxcp.checkpoint import Repo
+from jaxcp.parallel import attention_backend
 from jaxcp_models.checkpoints import open_checkpoint
 from jaxcp_models.pipeline import Pipeline
 from jaxcp_models.planning.hardware import in_bytes
@@ -50,6 +51,7 @@ def load(
     flat = jaxcp.make_mesh(devices=devices if mesh is None else mesh.devices)
     with jax.set_mesh(flat):
         dtype = jaxcp.resolve_dtype(dtype)
+        attention_backend(dtype, 128)  # refuses a JAXCP_ATTENTION that no model could use
     keep_compiled_programs()
     checkpoint = open_checkpoint(
         model, preset, dit=dit, vae=vae, text_encoder=text_encoder, keep_quantised=keep_quantised, fp8=fp8

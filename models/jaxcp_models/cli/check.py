@@ -132,7 +132,9 @@ def _step(checkpoint: Checkpoint, mesh: Mesh, dtype: np.dtype, memory: int | Non
             raise _Enough
 
     with contextlib.suppress(_Enough):
-        Pipeline(checkpoint, mesh, list(mesh.devices.flat), dtype, memory=memory)("a red fox", callback=watch, **asked)
+        Pipeline(checkpoint, mesh, list(mesh.devices.flat), dtype, memory=memory)(
+            "a red circle", callback=watch, **asked
+        )
     return Result([asked["noise"] - seen[0][0]], seen[-1][1] - seen[-2][1])
 
 

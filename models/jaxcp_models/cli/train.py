@@ -11,6 +11,7 @@ import numpy as np
 import typer
 
 import jaxcp
+from jaxcp.parallel import attention_backend
 from jaxcp_models import catalog, demo
 from jaxcp_models.checkpoints import open_checkpoint
 from jaxcp_models.cli import options
@@ -107,4 +108,7 @@ def _choose_dtype(name: str | None, mesh: jax.sharding.Mesh) -> np.dtype:
         dtype = jaxcp.resolve_dtype(name)
     if dtype == np.float16 and name is not None:
         raise jaxcp.InputError("gradients underflow in fp16; train with --dtype bf16 or fp32")
-    return np.dtype(np.float32) if dtype == np.float16 else dtype
+    dtype = np.dtype(np.float32) if dtype == np.float16 else dtype
+    with jax.set_mesh(mesh):
+        attention_backend(dtype, 128)  # refuses a JAXCP_ATTENTION that no model could use
+    return dtype

@@ -43,7 +43,9 @@ def measure(name: str, side: str, full: bool, repeats: int) -> dict[str, float]:
         call, peak = case.peer(full, side == "peer"), torch.cuda.max_memory_allocated
         wait = lambda _: torch.cuda.synchronize() if full else None  # noqa: E731
     seconds = []
-    for _ in range(repeats + 2):
+    for turn in range(repeats + 2):
+        if turn == 2 and full and side != "jaxcp":  # or the workspaces that cudnn.benchmark tried would count
+            torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
         wait(call())
         seconds.append(time.perf_counter() - start)
@@ -60,7 +62,7 @@ def in_process(*args: str) -> Any:
 
 
 def main() -> None:
-    """Run the cases, and merge their figures into `results/<device>.json`."""
+    """Run the cases, and merge their figures into `results/<device>.json`. One that fails does not stop the rest."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; default: the 1.3B models'"
@@ -83,16 +85,27 @@ def main() -> None:
     path = HERE / "results" / f"{re.sub(r'[^a-z0-9]+', '-', device.lower())}.json"
     results = json.loads(path.read_text()) if path.exists() else {}
     versions = {name: importlib.metadata.version(name) for name in ("jax", "torch", "diffusers")}
+    options, measured, failed = ["--repeats", str(args.repeats), *["--full"] * full], {}, []
     for name in args.cases or DEFAULT:
-        result = {"work": importlib.import_module(f"benchmarks.cases.{name}").describe(full)}
-        for side in ["jaxcp", "peer"] + ["peer_eager"] * args.eager:
-            result |= in_process(name, "--side", side, "--repeats", str(args.repeats), *["--full"] * full)
+        case = importlib.import_module(f"benchmarks.cases.{name}")
+        result = {"work": case.describe(full)}
+        try:
+            for side in ["peer"] + ["peer_eager"] * args.eager + ["jaxcp"]:
+                work = side, case.ours if side == "jaxcp" else case.peer  # two cases may have the same peer
+                if work not in measured:
+                    measured[work] = in_process(name, "--side", side, *options)
+                result |= measured[work]
+        except subprocess.CalledProcessError:
+            failed.append(f"{name} ({side})")
+            continue
         row = "_".join(filter(None, [name, os.environ.get("JAXCP_ATTENTION")]))
         results[row] = result | {"speedup": round(result["peer_ms"] / result["jaxcp_ms"], 2), "versions": versions}
         print(row, json.dumps(results[row]), flush=True)
         path.parent.mkdir(exist_ok=True)
         path.with_suffix(".tmp").write_text(json.dumps(results, indent=1) + "\n")
         path.with_suffix(".tmp").replace(path)
+    if failed:
+        sys.exit(f"these failed, with the errors above: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

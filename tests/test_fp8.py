@@ -7,12 +7,14 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from safetensors.numpy import save_file
 
 import jaxcp
-from jaxcp.checkpoint import Tensor
+from jaxcp.checkpoint import Tensor, export_weights, read_tensors
 from jaxcp.kernels import fp8
+from jaxcp.training import Trainer, add_lora
 from jaxcp_models import cli, load
 from jaxcp_models.residency import size_of
 from tests import tiny as tiny_models
@@ -57,6 +59,21 @@ def test_a_gradient_is_refused():
     q = jnp.ones((1, 4, 1, 16), jnp.bfloat16)
     with as_on(9.0), pytest.raises(jaxcp.InputError, match="fp8 has no gradient"):
         jax.grad(lambda q: jaxcp.attention(q, q, q, fp8=True).sum())(q)
+
+
+def test_a_quantised_model_is_refused_for_training_on_any_hardware(tmp_path):
+    part = tiny_models.random_part(tiny_models.DIT)
+    name = "blocks.{}.ffn.0.weight".format
+    small = {name(i): part.tensors[name(i)].read().astype(fp8.E4M3) for i in range(part.config.layers)}
+    save_file(small, tmp_path / "fp8.safetensors")
+    tensors = {**part.tensors, **read_tensors(tmp_path / "fp8.safetensors")}
+    kept = dataclasses.replace(part, tensors=tensors, keep_quantised=True).load(None, np.float32)
+    for dit in kept, dataclasses.replace(part, fp8=True).load(None, np.float32):
+        for model in dit, add_lora(dit, 2):
+            with pytest.raises(jaxcp.InputError, match="load it without fp8 and keep_quantised"):
+                Trainer(lambda *_: None, optax.sgd(1)).init(model)
+    with pytest.raises(jaxcp.InputError, match="load it without keep_quantised"):
+        export_weights(kept, part.table)
 
 
 def attend(layout, arrays, fp8=True, **masks):

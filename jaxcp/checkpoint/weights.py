@@ -124,6 +124,8 @@ def loaded_bytes(
 
 def export_weights(model: nnx.Module, table: KeyTable) -> dict[str, Tensor]:
     """The model's weights as the checkpoint of `table` names and shapes them. Each is fetched when it is read."""
+    if any(isinstance(layer.weight, QuantisedWeight) for layer in _dense_layers(model).values()):
+        raise InputError("the model's weights are quantised; load it without keep_quantised to export them")
     params = {path: param.get_value() for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param))}
 
     def read(key: Key) -> np.ndarray:

@@ -12,6 +12,8 @@ from flax import nnx
 from jaxtyping import Array
 
 from jaxcp.messages import InputError
+from jaxcp.nn.fp8 import Fp8Weight
+from jaxcp.nn.quantised import QuantisedWeight
 from jaxcp.parallel.split import Split, pad_to_multiple, spec_of
 from jaxcp.parallel.weights import ShardedWeight, on_mesh, shard_weights
 from jaxcp.training.batch import Batch, reshape, to_sequence
@@ -46,6 +48,8 @@ class Trainer:
         Each weight computes in its own dtype, or in that of its twin in `like`, which may be abstract. So a float32
         model and a bf16 `like` train in bf16 and lose no bits of the start.
         """
+        if any(map(_is_rounded, jax.tree.leaves(model, is_leaf=_is_rounded))):
+            raise InputError("the model's weights are quantised; load it without fp8 and keep_quantised to train it")
         dtypes = {name: param.dtype for name, param in (parameters(model) | parameters(like or model)).items()}
         if jnp.float16 in dtypes.values():
             raise InputError("gradients underflow in fp16; train in bf16 or fp32")
@@ -99,6 +103,10 @@ class Trainer:
     @functools.partial(jax.jit, static_argnums=0, keep_unused=True)
     def _start(self, weights: Weights) -> tuple[Any, Weights | None]:
         return self.optimizer.init(weights), jax.tree.map(jnp.copy, weights) if self.ema else None
+
+
+def _is_rounded(node: Any) -> bool:
+    return isinstance(node, Fp8Weight | QuantisedWeight)
 
 
 def _deal(x: Array, passes: int) -> Array:

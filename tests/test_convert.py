@@ -176,7 +176,7 @@ def test_other_refusals(tiny, tmp_path, refused, monkeypatch):
     refused("bake it in", lora, out, "--model", tiny(), "--to", "diffusers")
     refused("no DiT for a LoRA", tiny() / "vae", out, "--lora", lora)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=500_000))
-    refused("needs 1.1 MB, and its disk has 0.5 MB free", tiny(), out)
+    refused("needs 3.0 MB, and its disk has 0.5 MB free", tiny(), out)
 
 
 @pytest.mark.parametrize("to", [[], ["--to", "original"]])

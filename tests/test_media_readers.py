@@ -22,7 +22,8 @@ def write(path, frames, codec="png", pix_fmt="rgb24", setup=lambda stream: None,
     frames = [av.VideoFrame.from_ndarray(f, "rgb24") if isinstance(f, np.ndarray) else f for f in frames]
     with av.open(path, "w", options=options) as file:
         stream = file.add_stream(codec, rate=24)
-        stream.width, stream.height, stream.pix_fmt = frames[0].width, frames[0].height, pix_fmt
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = frames[0].width, frames[0].height, pix_fmt
         setup(stream)
         if audio:
             sound = file.add_stream("libopus" if path.suffix == ".webm" else "aac", rate=48000, layout="mono")
@@ -134,7 +135,9 @@ def test_transparency_shows_black(tmp_path):
 
 
 def test_hdr_gets_a_note(tmp_path, capsys):
-    read_video(write(tmp_path / "a.mp4", RGB[:1], "libx264", "yuv444p", lambda s: setattr(s, "color_trc", 18)))
+    read_video(
+        write(tmp_path / "a.mp4", RGB[:1], "libx264", "yuv444p", lambda s: setattr(s.codec_context, "color_trc", 18))
+    )
     assert "HDR" in capsys.readouterr().err
 
 
@@ -232,3 +235,15 @@ def test_read_array(tmp_path):
     path.write_bytes(pickle.dumps(latents))
     with pytest.raises(InputError, match="plain numbers"):
         read_array(path)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+def test_tags_that_are_not_utf8_do_not_stop_a_read(tmp_path, name):
+    def tag(stream):
+        stream.metadata["handler_name"] = stream.container.metadata["title"] = "cafe au lait"
+
+    path = write(tmp_path / name, RGB, "libx264", "yuv444p", tag)
+    data = path.read_bytes()
+    assert data.count(b"cafe") == 2
+    path.write_bytes(data.replace(b"cafe", "café".encode("latin-1")))
+    assert sum(map(len, read_video(path).chunks(8))) == len(RGB)

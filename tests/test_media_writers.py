@@ -25,7 +25,11 @@ def test_mp4_is_tagged_streamable_h264_with_true_colours(tmp_path):
     save_video(iter([video[:1], jnp.asarray(video[1:]) * 2]), tmp_path / "a:b.MP4", fps=30000 / 1001, metadata=METADATA)
     with av.open(tmp_path / "a:b.MP4") as file:
         stream = file.streams.video[0]
-        assert (stream.codec.name, stream.pix_fmt, stream.average_rate) == ("h264", "yuv420p", Fraction(30000, 1001))
+        assert (stream.codec_context.name, stream.codec_context.pix_fmt, stream.average_rate) == (
+            "h264",
+            "yuv420p",
+            Fraction(30000, 1001),
+        )
         assert json.loads(file.metadata["comment"]) == METADATA
         frames = list(file.decode(stream))
     assert {(f.colorspace, f.color_primaries, f.color_trc, f.color_range) for f in frames} == {(1, 1, 1, 1)}

@@ -15,7 +15,8 @@ AxisName = str | tuple[str, ...]
 
 def island(fn: Callable[..., Any], out_specs: Any, *args: Any) -> Any:
     """Run `fn` on each device's shards of the pytrees `args`, as their types say they are split."""
-    if jax.sharding.get_abstract_mesh().size <= 1:
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.size <= 1 or set(mesh.manual_axes) == set(mesh.axis_names):  # the arrays are shards already
         return fn(*args)
     return jax.shard_map(fn, in_specs=jax.tree.map(spec_of, args), out_specs=out_specs)(*args)
 

@@ -16,6 +16,8 @@ import jaxcp
 
 _UNSPECIFIED = 2  # FFmpeg's number for a matrix that the file does not name
 _HDR_CURVES = (16, 18)  # PQ and HLG
+# Tags that are not UTF-8 must not stop a read. From PyAV 19 on they never do, and the argument is gone.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 _SCALING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
@@ -42,7 +44,7 @@ def pixels(path: str | os.PathLike[str]) -> Iterator[np.ndarray]:
 
 def _open(path: str | os.PathLike[str]) -> InputContainer:
     # FFmpeg takes a relative name with a colon in it for a URL.
-    return av.open(str(Path(path).absolute()), "r", metadata_errors="replace", options={"protocol_whitelist": "file"})
+    return av.open(str(Path(path).absolute()), "r", options={"protocol_whitelist": "file"}, **_ANY_TAGS)
 
 
 def _video_stream(file: InputContainer, path: str | os.PathLike[str]) -> av.VideoStream:

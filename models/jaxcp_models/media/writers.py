@@ -108,9 +108,9 @@ def _write_mp4(frames: Frames, path: Path, fps: Fraction, comment: str) -> None:
         if comment:
             file.metadata["comment"] = comment
         stream = file.add_stream("libx264", rate=fps, options=_X264)
-        stream.height, stream.width, stream.pix_fmt = height, width, "yuv420p"
-        # Untagged, a player guesses the matrix from the size, and a wrong guess shifts every colour.
         codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = height, width, "yuv420p"
+        # Untagged, a player guesses the matrix from the size, and a wrong guess shifts every colour.
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.color_range = _LIMITED_RANGE
         reformatter = VideoReformatter()

@@ -107,7 +107,7 @@ def test_diffusers_loads_an_exported_fine_tune(tiny, tmp_path):
 @pytest.mark.parametrize("rank", [4, pytest.param(None, marks=pytest.mark.exhaustive)])
 def test_diffusers_gives_the_video_of_what_jaxcp_trained(pipe, base, tiny, tmp_path, rank):
     write_clips(data := tmp_path / "clips")
-    train = ["train", data, "-o", tmp_path / "run", "--model", tiny(), "--steps", 2, "--lr", 0.01, "--devices", 1]
+    train = ["train", data, "-o", tmp_path / "run", "--model", tiny(), "--steps", 2, "--lr", 0.05, "--devices", 1]
     assert cli.run([*map(str, train), *(["--lora-rank", str(rank)] if rank else [])]) == 0
     jaxcp_models.convert(tmp_path / "run", tmp_path / "out", to="diffusers")
     if rank:

@@ -46,6 +46,9 @@ def join_hosts(coordinator: str | None = None, num_processes: int | None = None,
         else:
             raise InputError("no launcher counts the processes; give --num-processes and --process-id too")
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    # The process that writes reaches a step by another call stack than the rest. With that in their programs, JAX 0.12
+    # takes them for different ones, and a ppermute between CPU processes never meets its peer.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     try:
         jax.distributed.initialize(**options, heartbeat_timeout_seconds=HEARTBEAT)
     except ValueError as error:

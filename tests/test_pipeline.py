@@ -334,3 +334,19 @@ def test_the_catalog_has_the_published_teacache_rules():
         for ours, rule in zip(catalog.named(name).teacache, published[key].values(), strict=True):
             theirs = tuple(rule["coefficients"]), rule["warmup_steps"], rule["final_steps"]
             assert (ours.coefficients, ours.warmup, ours.final) == theirs
+
+
+@pytest.mark.parametrize("layout", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_a_network_runs_under_a_users_jit_with_no_mesh_set(tiny, layout):
+    pipe, latents = (
+        load(tiny("forcing"), layout),
+        np.random.default_rng(0).standard_normal((1, 2, 2, 4, 16), np.float32),
+    )
+    inputs = pipe.network("dit"), pipe.network("vae"), latents, pipe.encode_text(["a red fox"])
+
+    def run(dit, vae, latents, text):
+        return vae.decode(dit(latents, np.float32([[500, 900]]), text, causal_block=1))
+
+    with jax.set_mesh(mesh_of(layout)):
+        expected = jax.jit(run)(*inputs)
+    assert_close(jax.jit(run)(*inputs), expected, SHARDED)

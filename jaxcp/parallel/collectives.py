@@ -16,7 +16,11 @@ AxisName = str | tuple[str, ...]
 def island(fn: Callable[..., Any], out_specs: Any, *args: Any) -> Any:
     """Run `fn` on each device's shards of the pytrees `args`, as their types say they are split."""
     mesh = jax.sharding.get_abstract_mesh()
-    if mesh.size <= 1 or set(mesh.manual_axes) == set(mesh.axis_names):  # the arrays are shards already
+    if mesh.empty:  # weights may be on a mesh that the caller did not set, and new arrays have to join them there
+        meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args))
+        with jax.sharding.use_abstract_mesh(next((own for own in meshes if not own.empty), mesh)):
+            return fn(*args)
+    if mesh.size == 1 or set(mesh.manual_axes) == set(mesh.axis_names):  # the arrays are shards already
         return fn(*args)
     return jax.shard_map(fn, in_specs=jax.tree.map(spec_of, args), out_specs=out_specs)(*args)
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
 from jaxcp_models import catalog, denoise, pipefusion
+from jaxcp_models.cli.options import parse_layout
 from jaxcp_models.parts import abstract_model
 from jaxcp_models.request import Request
 from tests.h100 import compile_for, h100_mesh, on, peak_bytes
@@ -108,7 +109,7 @@ def main(arguments: list[str]) -> None:
     for model in arguments[:1] or MODELS:
         name, height, width = MODELS[model]
         for layout in arguments[1:] or LAYOUTS:
-            mesh = h100_mesh(**{axis: int(size) for axis, size in re.findall(r"(\w+)=(\d+)", layout)})
+            mesh = h100_mesh(**parse_layout(layout))
             figures = measure(catalog.named(name).dit, (21, height // 8, width // 8, 16), mesh)
             print(
                 model, layout, *(f"{key}: {size / 1e9:.3f} GB" for key, size in figures.items()), sep="  ", flush=True

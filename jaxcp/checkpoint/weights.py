@@ -318,15 +318,15 @@ def _branch(like: Any, keys: Sequence[Key], changes: Lora, sharding: Placement) 
 
 
 def _merged(
-    value: Array, changes: Lora, sharding: Placement, shape: tuple[int, ...] = (), put: Callable | None = None
+    value: Array, changes: Lora, sharding: Placement, shape: tuple[int, ...] = (), lay_out: Callable | None = None
 ) -> Array:
-    """For a sharded `value`: `shape` is without its padding, and `put` lays a change out as it is."""
+    """For a sharded `value`: `shape` is without its padding, and `lay_out` shards a change as it is sharded."""
     for (_, layer), found in by_place(changes).items():
         added = _padded((shape or value.shape)[layer is not None :], found, _rank(found))
         if _is_staged(sharding):
             value, finite = _add_on_stage(value, jax.device_put(np.arange(len(value)) == layer, sharding), added)
         else:
-            value, finite = _add(value, layer, put(added) if put else jax.device_put(added, sharding))
+            value, finite = _add(value, layer, lay_out(added) if lay_out else jax.device_put(added, sharding))
         if not finite:
             raise InputError(f"{found[0].up.file} makes {found[0].key.name} overflow; lower the LoRA's strength")
     return value

@@ -53,7 +53,7 @@ class Loop:
 
     def run(self) -> None:
         """Encode what is new, then train."""
-        self.dataset.encode(jaxcp.make_mesh(devices=list(self.mesh.devices.flat)), self.dtype)
+        self.dataset.encode(self.mesh, self.dtype)
         trainer = make_trainer(self.start.settings, self.checkpoint.preset)
         with jax.set_mesh(self.mesh):
             self._train(trainer, self._first_state(trainer))

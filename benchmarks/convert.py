@@ -23,6 +23,8 @@ from jaxcp_models.parts import Config
 from jaxcp_models.wan.config import WanConfig
 from jaxcp_models.wan.vae import WanVAEConfig
 
+ROUNDS = 3
+
 
 def weights(config: Config, dtype: type) -> dict[str, Tensor]:
     """Each tensor repeats one block of noise."""
@@ -50,8 +52,8 @@ def flush(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def measure(label: str, command: list[object], result: Path) -> None:
-    """Print a command's wall time, its CPU time, and its peak anonymous memory, sampled every 5 ms."""
+def measure(command: list[object], result: Path) -> tuple[float, float, int]:
+    """A command's wall time, its CPU time, and its peak anonymous memory, sampled every 5 ms."""
     start, used, peak = time.perf_counter(), sum(os.times()[2:4]), 0
     with subprocess.Popen(list(map(str, command))) as process:
         while process.poll() is None:
@@ -59,28 +61,34 @@ def measure(label: str, command: list[object], result: Path) -> None:
             peak = max(peak, 1024 * int(found[1]) if found else 0)
             time.sleep(0.005)
     if process.returncode:
-        sys.exit(f"{label} failed")
+        sys.exit(f"this failed: {process.args}")
     flush(result)
-    wall, used = time.perf_counter() - start, sum(os.times()[2:4]) - used
-    print(f"| {label} | {wall:.1f} s | {used:.1f} s | {peak / 1e9:.2f} GB |", flush=True)
+    return time.perf_counter() - start, sum(os.times()[2:4]) - used, peak
 
 
 def main(scratch: Path) -> None:
-    """Run each conversion once."""
+    """Run the commands in turn, several times, since a disk's speed drifts. Print each one's median and range."""
     source, store, out = (scratch / name for name in ("source", "store", "out"))
     largest, convert = write_model(source), [sys.executable, "-m", "jaxcp_models.cli", "convert"]
-    flush(source)
     size = sum(path.stat().st_size for path in source.rglob("*"))
     print(f"{size / 1e9:.1f} GB; the largest tensor has {largest / 1e9:.2f} GB", flush=True)
-    measure("PyTorch to a store", [*convert, source, store], store)
-    for label, command, read in (
-        ("cp -r", ["cp", "-r", "--reflink=never", source, out], source),
-        ("a store to diffusers, --dtype fp16", [*convert, store, out, "--to", "diffusers", "--dtype", "fp16"], store),
-        ("a store to the authors' files", [*convert, store, out, "--to", "original"], store),
-    ):
-        flush(read)
-        measure(label, command, out)
-        shutil.rmtree(out)
+    commands = {
+        "`cp -r`": (["cp", "-r", "--reflink=never", source, out], out),
+        "the authors' files to a store": ([*convert, source, store], store),
+        "a store to the authors' files": ([*convert, store, out, "--to", "original"], out),
+        "the authors' files to diffusers": ([*convert, source, out, "--to", "diffusers"], out),
+        "a store to diffusers, `--dtype fp16`": ([*convert, store, out, "--to", "diffusers", "--dtype", "fp16"], out),
+    }
+    runs: dict[str, list[tuple[float, float, int]]] = {label: [] for label in commands}
+    for label, (command, result) in list(commands.items()) * ROUNDS:
+        shutil.rmtree(result, ignore_errors=True)
+        os.sync()
+        flush(scratch)
+        runs[label].append(measure(command, result))
+    for label, figures in runs.items():
+        wall, used, peak = np.array(figures).T
+        times = f"{np.median(used):.0f} s | {np.median(wall):.0f} s ({wall.min():.0f} to {wall.max():.0f})"
+        print(f"| {label} | {peak.max() / 1e9:.2f} GB | {times} |")
 
 
 if __name__ == "__main__":

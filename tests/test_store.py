@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxcp import InputError
-from jaxcp.checkpoint import Repo, Store, Stored, Tensor, export_weights, store, weights, write_store
+from jaxcp.checkpoint import Repo, Store, Stored, Tensor, export_weights, weights, write_store
 from jaxcp_models.parts import Part
 from tests import toy
 from tests.support import assert_close, mesh_of
@@ -70,12 +70,13 @@ def test_the_largest_values_load_unless_the_dtype_is_too_narrow():
 def test_a_store_keeps_every_bit_and_orbax_restores_it(tmp_path, monkeypatch):
     import orbax.checkpoint as ocp
 
-    monkeypatch.setattr(store, "_BATCH_BYTES", 200)
-    monkeypatch.setattr(store, "_CHUNK_BYTES", 64)
+    monkeypatch.setattr("jaxcp.checkpoint.tensor._BLOCK_BYTES", 64)
     values = np.random.default_rng(0).normal(size=(5, 7))
     dtypes = [np.float32, np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, np.int64]
     tensors = toy.lazy({f"a.{np.dtype(dtype).name}": values.astype(dtype) for dtype in dtypes})
-    tensors |= toy.lazy({"zeros": np.zeros(3), "minus_zeros": -np.zeros(3), "scalar": np.float32(2)})
+    tensors |= toy.lazy(
+        {"zeros": np.zeros(3), "minus_zeros": -np.zeros(3), "scalar": np.float32(2), "mask": values > 0}
+    )
     (tmp_path / "words").write_text("{}")
     parts = {"vae": Stored("toy", {"dim": 3}, tensors)}
     write_store(tmp_path / "store", parts, preset="toy", files={"tokenizer.json": tmp_path / "words"})

@@ -56,7 +56,7 @@ def counted(part):
     reads = Counter()
 
     def wrap(name, tensor):
-        return dataclasses.replace(tensor, read=lambda: reads.update([name]) or tensor.read())
+        return dataclasses.replace(tensor, read=lambda: reads.update([name]) or tensor.read(), read_rows=None)
 
     return dataclasses.replace(part, tensors={name: wrap(name, t) for name, t in part.tensors.items()}), reads
 

@@ -1,8 +1,10 @@
 """fp8 files as ComfyUI and its trainers write them: a weight is its codes times a scale stored beside it."""
 
+import dataclasses
 import json
 import re
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +36,7 @@ def _is_fp8(tensor: Tensor) -> bool:
 
 def _packed(weight: Tensor) -> Tensor:
     codes = Tensor(weight.shape, np.dtype(np.uint8), lambda: weight.read().view(np.uint8), weight.file)
-    return Tensor(weight.shape, weight.dtype, weight.read, weight.file, Packed(weight.dtype.name, codes))
+    return dataclasses.replace(weight, packed=Packed(weight.dtype.name, codes))
 
 
 def _scaled(name: str, weight: Tensor, scale: Tensor) -> Tensor:
@@ -46,14 +48,19 @@ def _scaled(name: str, weight: Tensor, scale: Tensor) -> Tensor:
     if not by_row and not (by_block and weight.shape[1] % scale.shape[1] == 0):
         raise _unsupported(weight.file, name, f"{list(weight.shape)} values with {list(scale.shape)} scales")
 
-    def read() -> np.ndarray:
-        values = weight.read().astype(np.float32, order="C").reshape(count, -1)
+    def read(rows: slice | None = None) -> np.ndarray:
+        codes = weight.read() if rows is None else read_codes(rows)
+        factors = scale.read().astype(np.float32)
+        factors = factors if rows is None or count == 1 else factors[rows]
+        values = codes.astype(np.float32, order="C").reshape(factors.size, -1)
         with np.errstate(all="ignore"):  # the loader names a tensor that is not finite
-            values *= scale.read().astype(np.float32).reshape(count, 1)
-        return values.reshape(weight.shape)
+            values *= factors.reshape(-1, 1)
+        return values.reshape(codes.shape)
 
+    read_codes: Any = weight.read_rows
     packed = _packed(weight).packed if _is_fp8(weight) and by_row else None
-    return Tensor(weight.shape, np.dtype(np.float32), read, weight.file, packed and packed._replace(scale=scale))
+    packed = packed and packed._replace(scale=scale)
+    return Tensor(weight.shape, np.dtype(np.float32), read, weight.file, packed, read_codes and read)
 
 
 def _check_recipe(name: str, tensor: Tensor) -> None:

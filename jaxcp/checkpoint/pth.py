@@ -9,12 +9,14 @@ import pickle
 import pickletools
 import struct
 import zipfile
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxcp.checkpoint.safetensors import DTYPES
+from jaxcp.checkpoint.stream import as_bytes, flushing, read_blocks
 from jaxcp.checkpoint.tensor import Tensor, Tensors, are_sizes, cut_off, damaged, mapped, one_line
 from jaxcp.files import atomic_path
 from jaxcp.messages import InputError
@@ -93,10 +95,16 @@ def read_pth(path: Path) -> dict[str, Tensor]:
 
 
 def write_pth(path: str | os.PathLike[str], tensors: Tensors) -> None:
-    """Write what `torch.save` would of a state dict, reading one tensor at a time. It appears whole or not at all."""
+    """Write what `torch.save` would of a state dict, a block at a time. It appears whole or not at all."""
     items = b"".join(_plain(name) + _pickled(str(key), tensor) for key, (name, tensor) in enumerate(tensors.items()))
     state = pickle.PROTO + b"\x02" + pickle.EMPTY_DICT + pickle.MARK + items + pickle.SETITEMS + pickle.STOP
-    with atomic_path(path) as draft, draft.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
+    with (
+        atomic_path(path) as draft,
+        flushing(draft),
+        draft.open("wb") as file,
+        zipfile.ZipFile(file, "w") as archive,
+        closing(read_blocks(tensors)) as blocks,
+    ):
         for name, data in {"data.pkl": state, "byteorder": b"little", "version": b"3\n"}.items():
             archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
         for key, tensor in enumerate(tensors.values()):
@@ -104,7 +112,8 @@ def write_pth(path: str | os.PathLike[str], tensors: Tensors) -> None:
             padding = -(file.tell() + 54 + len(entry.filename)) % 64  # values start 64-byte aligned, after a header
             entry.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)
             with archive.open(entry, "w", force_zip64=True) as values:
-                values.write(tensor.read_bytes())
+                for _ in tensor.blocks():
+                    values.write(as_bytes(next(blocks)))
 
 
 def _plain(value: Any) -> bytes:
@@ -185,9 +194,8 @@ def _tensor(path: Path, name: str, view: _View, spans: Spans) -> Tensor:
         raise damaged(path, f"the shape of {name} reaches outside its place in the file")
     flat = mapped(path, start + view.offset * dtype.itemsize, [reach], dtype)
     strides = [step * dtype.itemsize for step in view.strides]
-    return Tensor(
-        tuple(view.shape),
-        dtype,
-        lambda: np.ndarray(view.shape, dtype, flat.read().view(np.uint8), 0, strides),
-        flat.file,
-    )
+
+    def read() -> np.ndarray:
+        return np.ndarray(view.shape, dtype, flat.read().view(np.uint8), 0, strides)
+
+    return Tensor(tuple(view.shape), dtype, read, flat.file, read_rows=lambda rows: read()[rows])

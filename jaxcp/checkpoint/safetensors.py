@@ -4,12 +4,14 @@ import json
 import math
 import os
 from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from jaxcp.checkpoint.stream import as_bytes, flushing, read_blocks
 from jaxcp.checkpoint.tensor import Tensor, Tensors, are_sizes, cut_off, damaged, mapped, one_line
 from jaxcp.files import atomic_path
 from jaxcp.messages import InputError
@@ -61,7 +63,7 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 def write_safetensors(
     path: str | os.PathLike[str], tensors: Tensors, metadata: Mapping[str, str] | None = None
 ) -> None:
-    """Write a safetensors file, reading one tensor at a time. The file appears whole or not at all."""
+    """Write a safetensors file, a block at a time. The file appears whole or not at all."""
     codes = {dtype: code for code, dtype in DTYPES.items()}
     names = sorted(tensors, key=lambda name: -np.dtype(tensors[name].dtype).itemsize)  # keeps each one aligned
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
@@ -72,7 +74,7 @@ def write_safetensors(
         header[name] = {"dtype": codes[np.dtype(tensor.dtype)], "shape": list(tensor.shape), "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with atomic_path(path) as draft, draft.open("wb") as file:
+    with atomic_path(path) as draft, flushing(draft), draft.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            file.write(tensors[name].read_bytes())
+        with closing(read_blocks({name: tensors[name] for name in names})) as blocks:
+            file.writelines(map(as_bytes, blocks))

@@ -5,29 +5,26 @@ never changes the format.
 """
 
 import dataclasses
-import functools
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxcp.checkpoint.fp8 import fold_scales
+from jaxcp.checkpoint.orbax import read_orbax, write_orbax
 from jaxcp.checkpoint.readers import read_head
 from jaxcp.checkpoint.repo import Repo
 from jaxcp.checkpoint.safetensors import DTYPES
-from jaxcp.checkpoint.tensor import Tensor, Tensors, are_sizes, cut_off, damaged, one_line
+from jaxcp.checkpoint.tensor import Tensors, are_sizes, cut_off, damaged
 from jaxcp.files import atomic_path
 from jaxcp.messages import InputError
 
 INDEX = "jaxcp.json"
 VERSION = 1
-_BATCH_BYTES = 2**28  # small tensors are written together, since each commit waits for the disk
-_CHUNK_BYTES = 2**25
 _BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()}
 
 
@@ -77,10 +74,8 @@ class Store:
             if path.stat().st_size < size:
                 raise cut_off(path, size)
         folder = self.repo.path(f"{name}/manifest.ocdbt").parent
-        tensors = {}
-        for key, (dtype, shape) in entry["tensors"].items():
-            read = functools.partial(_read, folder, key, tuple(shape), _BY_NAME[dtype])
-            tensors[key] = Tensor(tuple(shape), _BY_NAME[dtype], read, str(folder), read_rows=read)
+        table = {key: (tuple(shape), _BY_NAME[dtype]) for key, (dtype, shape) in entry["tensors"].items()}
+        tensors = read_orbax(folder, table)
         if sum(tensor.nbytes for tensor in tensors.values()) > sum(entry["files"].values()):
             raise damaged(f"{self.repo.name}/{INDEX}", f"the shapes of {name} reach outside its files")
         return Stored(entry["kind"], entry["settings"], fold_scales(tensors))
@@ -98,7 +93,7 @@ def write_store(
     with atomic_path(path) as draft:
         draft.mkdir()
         for name, (kind, settings, tensors) in parts.items():
-            _write(folder := draft / name, tensors)
+            write_orbax(folder := draft / name, tensors)
             written = sorted(file for file in folder.rglob("*") if file.is_file())
             index["parts"][name] = {
                 "kind": kind,
@@ -123,53 +118,3 @@ def _is_index(index: Mapping[str, Any]) -> bool:
         )
     except (AttributeError, LookupError, TypeError, ValueError):
         return False
-
-
-def _read(folder: Path, name: str, shape: tuple[int, ...], dtype: np.dtype, rows: Any = ...) -> np.ndarray:
-    import tensorstore  # what Orbax itself reads with; importing Orbax would add a second to every start
-
-    kvstore = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}, "path": f"{name}/"}
-    spec = {"driver": "zarr3", "kvstore": kvstore, "fill_missing_data_reads": False}
-    try:
-        array = tensorstore.open(spec, read=True, shape=shape, dtype=dtype).result()
-        return array[rows].read().result()
-    except ValueError as error:
-        raise damaged(folder, f"{name} cannot be read ({one_line(error)[:100]})") from error
-
-
-def _write(folder: Path, tensors: Tensors) -> None:
-    import orbax.checkpoint as ocp
-
-    class Streamed(ocp.type_handlers.NumpyHandler):
-        """Saves what Orbax restores as NumPy arrays, but reads each only when its turn comes."""
-
-        async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> list[Any]:
-            for batch in _batches(values):
-                chunks = [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)] * len(values[batch])
-                commits = await super().serialize([np.asarray(t.read()) for t in values[batch]], infos[batch], chunks)
-                while commits:  # a commit holds on to its arrays
-                    commits.pop().result()
-            return []
-
-    alone = ocp.options.MultiprocessingOptions(active_processes={0})  # in a cluster, the others do not take part
-    handler = ocp.PyTreeCheckpointHandler(
-        use_zarr3=True,
-        use_compression=False,  # weights hardly shrink, and zstd is slower than a disk
-        multiprocessing_options=alone,
-        type_handler_registry=ocp.type_handlers.create_type_handler_registry(
-            (Tensor, Streamed(deepcopy_host_arrays=False)),
-            (jax.Array, ocp.type_handlers.ArrayHandler()),  # unused, but Orbax warns without it
-        ),
-    )
-    with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
-        checkpointer.save(folder, dict(tensors))
-
-
-def _batches(tensors: Sequence[Tensor]) -> Iterator[slice]:
-    start = size = 0
-    for end, tensor in enumerate(tensors):
-        if size and size + tensor.nbytes > _BATCH_BYTES:
-            yield slice(start, end)
-            start, size = end, 0
-        size += tensor.nbytes
-    yield slice(start, len(tensors))

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxcp.messages import InputError
 
-_BLOCK_BYTES = 2**28  # a larger tensor changes dtype in pieces, so that it is never held twice
+_BLOCK_BYTES = 2**24
 
 
 class Packed(NamedTuple):
@@ -32,7 +32,7 @@ class Tensor:
     read: Callable[[], np.ndarray]
     file: str = "the checkpoint"
     packed: Packed | None = None
-    read_rows: Callable[[slice], np.ndarray] | None = None  # where `read` would make a copy of them all
+    read_rows: Callable[[slice], np.ndarray] | None = None  # a part of the first axis; any thread may call it
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Tensor":
@@ -44,9 +44,21 @@ class Tensor:
         """The size of what `read` returns."""
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
-    def read_bytes(self) -> memoryview:
-        """The values in row-major order, as a file holds them."""
-        return np.ascontiguousarray(self.read(), self.dtype).reshape(math.prod(self.shape)).view(np.uint8).data
+    def blocks(self) -> list[slice]:
+        """The first axis in pieces of one length, but for the last, and of about 16 MiB. There is at least one."""
+        rows = (*self.shape, 1)[0]
+        step = math.ceil(rows / math.ceil(self.nbytes / _BLOCK_BYTES)) if self.nbytes else max(rows, 1)
+        return [slice(start, min(start + step, rows)) for start in range(0, max(rows, 1), step)]
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """Some rows, in any order. Where the file allows it, only the blocks that hold them are read."""
+        if self.read_rows is None:
+            return self.read()[rows]
+        rows, taken = np.arange(self.shape[0])[rows], np.empty((len(rows), *self.shape[1:]), self.dtype)
+        for block in self.blocks():
+            if len(wanted := rows[inside := (block.start <= rows) & (rows < block.stop)]):
+                taken[inside] = self.read_rows(slice(first := int(wanted.min()), int(wanted.max()) + 1))[wanted - first]
+        return taken
 
     def reshape(self, shape: tuple[int, ...]) -> "Tensor":
         """The same values in another shape, still unread."""
@@ -58,17 +70,21 @@ class Tensor:
             return self
         dtype = np.dtype(self.dtype if dtype is None else dtype)
 
-        def read() -> np.ndarray:
+        def cast(values: np.ndarray) -> np.ndarray:
+            source = Tensor(values.shape, self.dtype, lambda: values, self.file)
             with np.errstate(all="ignore"):
-                if self.read_rows is None or dtype == self.dtype or self.nbytes <= _BLOCK_BYTES:
-                    return check_finite(self.read().astype(dtype, copy=False), self, name)
-                values, step = np.empty(self.shape, dtype), max(1, self.shape[0] * _BLOCK_BYTES // self.nbytes)
-                for start in range(0, len(values), step):
-                    rows = slice(start, min(start + step, len(values)))
-                    values[rows] = self.read_rows(rows)
-                return check_finite(values, self, name)
+                return check_finite(values.astype(dtype, copy=False), source, name)
 
-        return Tensor(self.shape, dtype, read, self.file)
+        def read() -> np.ndarray:
+            if self.read_rows is None or dtype == self.dtype or len(self.blocks()) == 1:
+                return cast(self.read())
+            values = np.empty(self.shape, dtype)  # in pieces, so that it is never held twice
+            for rows in self.blocks():
+                values[rows] = cast(self.read_rows(rows))
+            return values
+
+        read_rows = self.read_rows
+        return Tensor(self.shape, dtype, read, self.file, read_rows=read_rows and (lambda rows: cast(read_rows(rows))))
 
 
 Tensors = Mapping[str, Tensor]
@@ -90,7 +106,10 @@ def mapped(path: Path, offset: int, shape: Sequence[int], dtype: Any) -> Tensor:
             raise InputError(f"{path} was moved or changed after it was opened ({error}); load it again") from error
         return np.frombuffer(pages, dtype, count, skip).reshape(shape)
 
-    return Tensor(tuple(shape), dtype, read, str(path))
+    def read_rows(rows: slice) -> np.ndarray:
+        return read()[rows]  # only pages that are touched are fetched
+
+    return Tensor(tuple(shape), dtype, read, str(path), read_rows=read_rows)
 
 
 def is_float(dtype: Any) -> bool:

@@ -5,6 +5,7 @@ import dataclasses
 import os
 import re
 import shutil
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -162,13 +163,18 @@ def _check_room(path: Path, parts: Mapping[str, Part], weights: Weights) -> int:
 def _watched(weights: Weights) -> Iterator[Weights]:
     """The same tensors, which now move a progress bar as they are read, and refuse values that are not finite."""
     bar: Any = jaxcp.progress(range(sum(map(len, weights.values()))), "convert")
+    turn = threading.Lock()
 
     def watch(name: str, tensor: Tensor) -> Tensor:
-        def read() -> np.ndarray:
-            next(bar, None)
-            return tensor.checked(name).read()
+        checked: Any = tensor.checked(name)
 
-        return Tensor(tensor.shape, tensor.dtype, read, tensor.file)
+        def read(rows: slice | None = None) -> np.ndarray:
+            if not (rows and rows.start):
+                with turn:
+                    next(bar, None)
+            return checked.read_rows(rows) if rows else checked.read()
+
+        return Tensor(tensor.shape, tensor.dtype, read, tensor.file, read_rows=checked.read_rows and read)
 
     with contextlib.closing(bar):
         yield {file: {name: watch(name, x) for name, x in tensors.items()} for file, tensors in weights.items()}

@@ -1,5 +1,6 @@
 """The `jaxcp` command."""
 
+import gc
 import os
 import signal
 import sys
@@ -66,6 +67,7 @@ def main() -> None:
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(USABLE)  # JAX would take only three quarters of a GPU
     if "latency_hiding" not in (flags := os.environ.get("XLA_FLAGS", "")):  # before Hopper, no transfer would overlap
         os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_enable_latency_hiding_scheduler=true".strip()
+    gc.freeze()  # the imports' objects would be searched again and again, and for half a second at exit
     status = 1
     try:
         status = run(sys.argv[1:])

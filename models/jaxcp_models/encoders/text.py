@@ -100,11 +100,8 @@ class TextEncoder:
     def _embed(self, prompts: list[Ids]) -> list[np.ndarray]:
         name = next(key.name for key in self.part.table.keys if key.param == ("token_embedding",))
         tensor = self.part.tensors[name]
-        if tensor.packed and (read := tensor.read_rows):  # umT5's whole table would expand to 4.2 GB
-            rows = ([read(slice(i, i + 1)) for i in ids] for ids in prompts)
-            return [np.array(found, np.float32).reshape(len(found), tensor.shape[1]) for found in rows]
-        table = tensor.read()  # memory-mapped, so only the rows that are used are fetched
-        return [np.array(table[np.array(ids, int)], np.float32) for ids in prompts]
+        rows = tensor.take(np.array([i for ids in prompts for i in ids], int)).astype(np.float32)
+        return np.split(rows, np.cumsum([len(ids) for ids in prompts])[:-1])
 
     def _padded(self, x: np.ndarray, mesh: Mesh) -> np.ndarray:
         shorter = (32, 64, 128, 256) if mesh.devices.flat[0].platform == "cpu" and x.shape[1] >= _WIDE else ()

@@ -10,6 +10,7 @@ import pytest
 
 from jaxcp import InputError
 from jaxcp.checkpoint import Repo, Store, Stored, Tensor, export_weights, weights, write_store
+from jaxcp.checkpoint.orbax import read_orbax
 from jaxcp_models.parts import Part
 from tests import toy
 from tests.support import assert_close, mesh_of
@@ -85,6 +86,16 @@ def test_a_store_keeps_every_bit_and_orbax_restores_it(tmp_path, monkeypatch):
     assert opened.repo.path("tokenizer.json").read_text() == "{}"
     toy.assert_identical(opened.part("vae").tensors, tensors)
     toy.assert_identical(toy.lazy(ocp.PyTreeCheckpointer().restore(tmp_path / "store" / "vae")), tensors)
+
+
+def test_a_part_that_orbax_itself_wrote_is_read(tmp_path):
+    import orbax.checkpoint as ocp
+
+    arrays = toy.arrays()
+    chunks = {name: ocp.SaveArgs(chunk_byte_size=64) for name in arrays}
+    ocp.PyTreeCheckpointer(use_zarr3=True).save(tmp_path / "dit", args=ocp.args.PyTreeSave(arrays, save_args=chunks))
+    found = read_orbax(tmp_path / "dit", {name: (x.shape, x.dtype) for name, x in arrays.items()})
+    toy.assert_identical(found, toy.lazy(arrays))
 
 
 def test_a_large_stored_tensor_changes_dtype_in_pieces(folder, monkeypatch):

@@ -187,8 +187,16 @@ def test_bad_spans_are_refused(spans):
         jaxcp.attention(*inputs(9, 9, 1)[:3], spans=spans)
 
 
-@pytest.mark.parametrize("masks", [{}, {"spans": jaxcp.block_causal(19, 7), "key_lengths": np.array([0, 12])}])
-def test_the_cudnn_wrapper_around_a_model_of_its_kernels(monkeypatch, masks):
+@pytest.mark.parametrize(
+    ("layout", "masks"),
+    [
+        ("ring=3", {}),
+        ("ring=3", {"spans": jaxcp.block_causal(19, 7), "key_lengths": np.array([0, 12])}),
+        (1, {"spans": jaxcp.block_causal(19, 7)}),
+        (2, {"spans": (((0, 9), (0, 4)), ((0, 9), (6, 19)), ((12, 19), (0, 11)))}),
+    ],
+)
+def test_the_cudnn_wrapper_around_a_model_of_its_kernels(monkeypatch, layout, masks):
     """The model has cuDNN's layouts and refusals, and returns NaN where cuDNN promises nothing."""
 
     def mask(lengths, options):
@@ -209,7 +217,7 @@ def test_the_cudnn_wrapper_around_a_model_of_its_kernels(monkeypatch, masks):
     monkeypatch.setattr(cudnn, "serves", lambda *_: True)
     monkeypatch.setattr(cudnn.fused, "_dot_product_attention_fwd_p", SimpleNamespace(bind=forward))
     monkeypatch.setattr(cudnn.fused, "_dot_product_attention_bwd_p", SimpleNamespace(bind=backward))
-    check("ring=3", inputs(19, 19, 2), striped=True, **masks)
+    check(layout, inputs(19, 19, 2), striped=True, **masks)
 
 
 def test_cudnn_lowers_with_this_version_of_jax(monkeypatch):

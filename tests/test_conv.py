@@ -16,6 +16,7 @@ import jaxcp
 from jaxcp.kernels.conv import conv3d
 from jaxcp.nn import CausalConv3d, ConvCache, GroupNorm, UpsampleConv2d
 from jaxcp.parallel import depth_to_space, shard_gather, shard_halo, shard_scatter, space_to_depth, split_video
+from jaxcp.parallel.conv import causal_conv
 from tests.support import ROOT, SHARDED, assert_close, collectives, mesh_of
 
 
@@ -102,21 +103,49 @@ def test_many_convs_match_pytorch(**case):
     check_conv(**case)
 
 
-@pytest.mark.parametrize(("mode", "dilation", "cut"), [("zeros", 1, 0), ("replicate", 2, 16)])
-def test_a_conv_whose_halo_travels_meanwhile_matches_pytorch(monkeypatch, mode, dilation, cut):
-    frames = []
+@pytest.fixture
+def convolved(monkeypatch):
+    """Halos of any size travel during a conv. Gives the shape of each conv's input."""
+    shapes = []
     monkeypatch.setattr("jaxcp.parallel.conv.OVERLAP_BYTES", 0)
-    monkeypatch.setattr("jaxcp.parallel.conv.conv3d", lambda x, **k: frames.append(x.shape[1]) or conv3d(x, **k))
+    monkeypatch.setattr("jaxcp.parallel.conv.conv3d", lambda x, *args: shapes.append(x.shape) or conv3d(x, *args))
+    causal_conv.clear_cache()
+    yield shapes
+    causal_conv.clear_cache()
+
+
+@pytest.mark.parametrize(("mode", "dilation", "cut"), [("zeros", 1, 0), ("replicate", 2, 16)])
+def test_a_conv_whose_frames_travel_meanwhile_matches_pytorch(convolved, mode, dilation, cut):
     check_conv(3, 1, (29, 2, 6), (3, 3, 3), ONES, (dilation, 1, 1), mode, cut)
-    assert frames[:2] == [6 if cut else 10, 4 * dilation]
+    assert [shape[1] for shape in convolved[:2]] == [6 if cut else 10, 4 * dilation]
 
 
-def test_the_upsampling_conv_matches_pytorch():
+@pytest.mark.parametrize(
+    ("devices", "rows", "dilation", "mode", "cut"),
+    [
+        (3, 10, 1, "zeros", 1),
+        (7, 15, 1, "replicate", 3),  # the last row ends a shard, and two shards are all padding
+        (2, 11, 2, "replicate", 1),
+        *(
+            pytest.param(devices, rows, 1, mode, cut, marks=pytest.mark.exhaustive)
+            for devices, rows in [(2, 6), (3, 7), (3, 9), (7, 16), (7, 22), (8, 17)]
+            for mode in ("zeros", "replicate")
+            for cut in (0, 1, 3)
+        ),
+    ],
+)
+def test_a_conv_whose_rows_travel_meanwhile_matches_pytorch(convolved, devices, rows, dilation, mode, cut):
+    check_conv(devices, 2, (5, rows, 3), (3, 3, 3), ONES, (1, dilation, 1), mode, cut)
+    assert [shape[2] for shape in convolved[:3]] == [-(-rows // devices), 3 * dilation, 3 * dilation]
+
+
+@pytest.mark.parametrize("rows", [4, 11], ids=["halos first", "halos meanwhile"])
+def test_the_upsampling_conv_matches_pytorch(convolved, rows):
     def theirs(x, weight, bias):
         return F.conv3d(F.interpolate(x, scale_factor=(1, 2, 2)), weight[:, :, None], bias, padding=(0, 1, 1))
 
     conv = make(UpsampleConv2d, 3, 2)
-    check_against_torch(3, lambda conv, x: conv(jaxcp.split(x, 2)).gather(), theirs, conv, noise(1, 2, 4, 3, 3))
+    check_against_torch(3, lambda conv, x: conv(jaxcp.split(x, 2)).gather(), theirs, conv, noise(1, 2, rows, 3, 3))
 
 
 def test_group_norm_leaves_padded_rows_out():

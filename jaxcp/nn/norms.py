@@ -15,10 +15,17 @@ def _inverse_rms(x: Float[Array, "*batch c"], eps: float) -> Float[Array, "*batc
     return jax.lax.rsqrt(jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True) + eps)
 
 
-def layer_norm(x: Float[Array, "*batch c"], eps: float = 1e-6) -> Float[Array, "*batch c"]:
-    """Shift and scale to a mean of 0 and a variance of 1."""
-    x = x.astype(jnp.float32)
-    return rms_norm(x - x.mean(-1, keepdims=True), eps)
+def layer_norm(x: Float[Array, "*batch c"], eps: float = 1e-6, *, apart: bool = False) -> Float[Array, "*batch c"]:
+    """Shift and scale to a mean of 0 and a variance of 1.
+
+    `apart` gives the same values, but finds the two figures in a pass of their own. It is for what XLA cannot fuse into
+    a norm, such as a lookup, and would otherwise get the result through memory, in float32.
+    """
+    mean = x.astype(jnp.float32).mean(-1, keepdims=True)
+    figures = mean, _inverse_rms(x - mean, eps)
+    if apart:
+        x, figures = jax.lax.optimization_barrier((x, figures))
+    return (x - figures[0]) * figures[1]
 
 
 class RMSNorm(nnx.Module):

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
+from jaxcp.kernels import cudnn
 from jaxcp.kernels.blockwise import Band, Heads, Keys, Lengths, LogSumExp
 from jaxcp.parallel.spans import Run, Spans, overlap
 
@@ -50,6 +51,10 @@ class Plan:
     def merges(self) -> bool:
         """Whether any query is in more than one dense call."""
         return bool(self.ring) or any(overlap(a[0], b[0]) for a, b in itertools.combinations(self.spans, 2))
+
+    def tiles(self, queries: int) -> bool:
+        """Whether the spans' queries follow one another, from the first to the last."""
+        return [0, *(end for (_, end), _ in self.spans)] == [*(start for (start, _), _ in self.spans), queries]
 
     def calls(self, q: Heads, k: Keys, lengths: Lengths, step: Any) -> Iterator[tuple[Run, Run, Lengths, Band]]:
         """The rows, columns and mask of each dense call, once the keys have moved `step` places."""
@@ -90,17 +95,29 @@ def ring_attention(plan: Plan, q: Heads, k: Keys, v: Keys, lengths: Lengths) -> 
 def _forward(plan: Plan, q: Heads, k: Keys, v: Keys, lengths: Lengths) -> tuple[Heads, tuple[Any, ...]]:
     merging = plan.merges
 
+    def attend(rows: Run, columns: Run, counts: Lengths, band: Band, k: Keys, v: Keys) -> tuple[Heads, LogSumExp]:
+        if plan.kernel is cudnn and columns.span[0] == 0 and columns.width < k.shape[1]:
+            counts = jnp.full(len(k), columns.width) if counts is None else counts  # it skips the rest: no copy
+        else:
+            k, v = columns.take(k), columns.take(v)
+        return plan.kernel.forward(rows.take(q), k, v, counts, band, plan.scale)
+
     def visit(step: Any, carry: tuple[Heads, LogSumExp], k: Keys, v: Keys) -> tuple[Heads, LogSumExp]:
         out, lse = carry
         for rows, columns, counts, band in plan.calls(q, k, lengths, step):
-            new, new_lse = plan.kernel.forward(rows.take(q), columns.take(k), columns.take(v), counts, band, plan.scale)
+            new, new_lse = attend(rows, columns, counts, band, k, v)
             if merging:
                 new, new_lse = _merge(rows.take(out), rows.take(lse), new, rows.blank(new_lse, -jnp.inf))
             out, lse = rows.put(out, new), rows.put(lse, new_lse)
         return out, lse
 
-    start = jnp.zeros_like(q, jnp.float32 if merging else q.dtype), jnp.full_like(q[..., 0], -jnp.inf, jnp.float32)
-    out, lse = plan.circulate(visit, start, k, v)
+    if not merging and plan.tiles(q.shape[1]):
+        parts = [attend(*call, k, v) for call in plan.calls(q, k, lengths, 0)]
+        out, lse = (jnp.concatenate(each, 1) for each in zip(*parts, strict=True))
+    else:
+        dtype = jnp.float32 if merging else q.dtype
+        start = jnp.zeros_like(q, dtype), jnp.full_like(q[..., 0], -jnp.inf, jnp.float32)
+        out, lse = plan.circulate(visit, start, k, v)
     out = out.astype(q.dtype)
     if plan.saved:
         out, lse = checkpoint_name(out, SAVED), checkpoint_name(lse, SAVED)

@@ -42,6 +42,11 @@ class Conditioning:
     spans: Any = dataclasses.field(metadata={"static": True})
     window: tuple[int, int] | None = dataclasses.field(metadata={"static": True})
 
+    @property
+    def per_frame(self) -> bool:
+        """Whether each frame has a timestep of its own."""
+        return self.time.shape[1] > 1
+
     def per_token(self, vectors: Float[Array, "b f k d"]) -> list[Tokens]:
         """The k vectors, each ready to combine with the tokens. The lookup fuses into whatever uses it."""
         return [x if x.shape[1] == 1 else self.frame.lookup(x) for x in jnp.unstack(vectors, axis=2)]
@@ -115,10 +120,12 @@ class Block(nnx.Module):
     def __call__(self, tokens: Split, cond: Conditioning, context: Context, cache: KVCache | None = None) -> Split:
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = cond.per_token(cond.modulation + self.modulation[...])
         x, stream = tokens.array, tokens.array.dtype
-        attended = self.self_attn(tokens.like(nn.layer_norm(x, self.eps) * (1 + scale) + shift), cond, cache)
+        norm = functools.partial(nn.layer_norm, eps=self.eps, apart=cond.per_frame)
+        attended = self.self_attn(tokens.like(norm(x) * (1 + scale) + shift), cond, cache)
         x = (x + gate * attended).astype(stream)
+        x = jax.lax.optimization_barrier(x) if cond.per_frame else x  # or it is stored before it is rounded
         x = x + self.cross_attn(tokens.like(self.norm3(x)), context)
-        normed = nn.layer_norm(x, self.eps) * (1 + ffn_scale) + ffn_shift
+        normed = norm(x) * (1 + ffn_scale) + ffn_shift
         x = x + ffn_gate * in_chunks(self.ffn, normed, self.mlp_chunks)
         return tokens.like(x.astype(stream))
 

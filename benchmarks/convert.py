@@ -4,7 +4,6 @@ FOLDER needs 31 GB free, and Linux. The checkpoint is Wan2.1 1.3B with random we
 authors' files. Each run starts with its source out of the page cache and ends when its result is on the disk.
 """
 
-import json
 import os
 import re
 import shutil
@@ -14,34 +13,13 @@ import tempfile
 import time
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
-from jaxcp.checkpoint import Tensor, write_pth, write_safetensors
+from benchmarks.weights import write_wan
+from jaxcp.checkpoint import read_tensors
 from jaxcp_models.encoders.t5 import T5Config
-from jaxcp_models.parts import Config
-from jaxcp_models.wan.config import WanConfig
-from jaxcp_models.wan.vae import WanVAEConfig
 
 ROUNDS = 3
-
-
-def weights(config: Config, dtype: type) -> dict[str, Tensor]:
-    """Each tensor repeats one block of noise."""
-    noise = np.random.default_rng(0).standard_normal(2**20 + 7).astype(dtype)
-    shapes = {key.name: key.shape for key in config.keys("original").keys}
-    return {name: Tensor(shape, noise.dtype, lambda s=shape: np.resize(noise, s)) for name, shape in shapes.items()}
-
-
-def write_model(folder: Path) -> int:
-    """Write the checkpoint, and return the size of its largest tensor."""
-    (folder / "google/umt5-xxl").mkdir(parents=True)
-    (folder / "google/umt5-xxl/tokenizer.json").write_text("{}")
-    (folder / "config.json").write_text(json.dumps(WanConfig().settings("original")))
-    write_safetensors(folder / "diffusion_pytorch_model.safetensors", weights(WanConfig(), np.float32))
-    write_pth(folder / "Wan2.1_VAE.pth", weights(WanVAEConfig(), np.float32))
-    write_pth(folder / "models_t5_umt5-xxl-enc-bf16.pth", text := weights(T5Config(layers=5), ml_dtypes.bfloat16))
-    return max(tensor.nbytes for tensor in text.values())
 
 
 def flush(folder: Path) -> None:
@@ -69,7 +47,9 @@ def measure(command: list[object], result: Path) -> tuple[float, float, int]:
 def main(scratch: Path) -> None:
     """Run the commands in turn, several times, since a disk's speed drifts. Print each one's median and range."""
     source, store, out = (scratch / name for name in ("source", "store", "out"))
-    largest, convert = write_model(source), [sys.executable, "-m", "jaxcp_models.cli", "convert"]
+    write_wan(source, T5Config(layers=5), b"{}")
+    largest = max(x.nbytes for path in source.glob("*.pth") for x in read_tensors(path).values())
+    convert = [sys.executable, "-m", "jaxcp_models.cli", "convert"]
     size = sum(path.stat().st_size for path in source.rglob("*"))
     print(f"{size / 1e9:.1f} GB; the largest tensor has {largest / 1e9:.2f} GB", flush=True)
     commands = {

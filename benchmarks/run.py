@@ -9,103 +9,107 @@ import argparse
 import importlib
 import importlib.metadata
 import json
+import math
 import os
 import re
-import resource
-import statistics
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent
 CASES = sorted(path.stem for path in (HERE / "cases").glob("[a-z]*.py"))
-DEFAULT = [name for name in CASES if name not in ("mochi_forward", "wan14b_forward")]  # those of 1.3B models
-GIB = 2**30
+DEFAULT = ["wan_forward", "wan_forward_fp8", "wan_decode", "skyreels_causal_forward", "wan_train_step"]
+GPU_MINUTES = 9.5
 
 
-def measure(name: str, side: str, full: bool, repeats: int) -> dict[str, float]:
-    """The median time after warm-up, the time of the first call, and the peak memory."""
-    case = importlib.import_module(f"benchmarks.cases.{name}")
-    if side == "jaxcp":
-        import jax
+class Worker(subprocess.Popen):
+    """A process of `benchmarks.worker`. It starts on its imports at once, and leaves the device alone until asked."""
 
-        call, wait = case.ours(full), jax.block_until_ready
-        peak = lambda: jax.devices()[0].memory_stats()["peak_bytes_in_use"]  # noqa: E731
-    else:
-        import torch
+    def __init__(self, *args: str) -> None:
+        command = [sys.executable, "-m", "benchmarks.worker", *args]
+        super().__init__(command, cwd=HERE.parent, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-        if full and not torch.cuda.is_available():
-            sys.exit("JAX sees a GPU and PyTorch does not; install a CUDA build of PyTorch")
-        torch.backends.cudnn.benchmark = True
-        torch._dynamo.config.recompile_limit = 256
-        call, peak = case.peer(full, side == "peer"), torch.cuda.max_memory_allocated
-        wait = lambda _: torch.cuda.synchronize() if full else None  # noqa: E731
-    seconds = []
-    for turn in range(repeats + 2):
-        if turn == 2 and full and side != "jaxcp":  # or the workspaces that cudnn.benchmark tried would count
-            torch.cuda.reset_peak_memory_stats()
-        start = time.perf_counter()
-        wait(call())
-        seconds.append(time.perf_counter() - start)
-    memory = peak() if full else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    figures = {"ms": 1000 * statistics.median(seconds[2:]), "first_call_s": seconds[0], "peak_gib": memory / GIB}
-    return {f"{side}_{key}": round(value, 2) for key, value in figures.items()}
+    def ready(self) -> None:
+        """Wait for the imports."""
+        while self.stdout and self.stdout.readline() not in ("ready\n", ""):
+            pass
+
+    def result(self, seconds: float) -> Any:
+        """Let it work, for so long at most."""
+        if not self.returncode:  # a peer that two cases share may have failed already
+            output, _ = self.communicate("go\n", timeout=min(max(seconds, 0), 10**6))
+        if self.returncode:
+            raise subprocess.CalledProcessError(self.returncode, self.args)
+        return json.loads(output.splitlines()[-1])
+
+    def __exit__(self, *_: Any) -> None:
+        self.kill()
+        super().__exit__(*_)
 
 
-def in_process(*args: str) -> Any:
-    """The last line that this script prints for `args`."""
-    command = [sys.executable, "-m", "benchmarks.run", *args]
-    done = subprocess.run(command, cwd=HERE.parent, stdout=subprocess.PIPE, text=True, check=True)
-    return json.loads(done.stdout.splitlines()[-1])
-
-
-def main() -> None:
-    """Run the cases, and merge their figures into `results/<device>.json`. One that fails does not stop the rest."""
+def parse() -> argparse.Namespace:
+    """The command line."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; default: the 1.3B models'"
-    )
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; default: the 1.3B models'")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--eager", action="store_true", help="time the uncompiled peer too")
-    parser.add_argument("--side", help=argparse.SUPPRESS)
-    parser.add_argument("--full", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--minutes", type=float, help=f"stop after so long; default: {GPU_MINUTES} on a GPU")
     args = parser.parse_args()
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"unknown case {unknown.pop()}; use {', '.join(CASES)}")
-    if args.side == "device":
-        import jax
+    if args.repeats < 1:
+        parser.error("--repeats must be 1 or more")
+    return args
 
-        return print(json.dumps(jax.devices()[0].device_kind))
-    if args.side:
-        return print(json.dumps(measure(args.cases[0], args.side, args.full, args.repeats)))
-    device = in_process("--side", "device")
-    full = device != "cpu"
+
+def record(device: str, name: str, result: dict[str, Any]) -> None:
+    """Print a case's figures, and merge them into `results/<device>.json`."""
     path = HERE / "results" / f"{re.sub(r'[^a-z0-9]+', '-', device.lower())}.json"
     results = json.loads(path.read_text()) if path.exists() else {}
-    versions = {name: importlib.metadata.version(name) for name in ("jax", "torch", "diffusers")}
-    options, measured, failed = ["--repeats", str(args.repeats), *["--full"] * full], {}, []
-    for name in args.cases or DEFAULT:
-        case = importlib.import_module(f"benchmarks.cases.{name}")
-        result = {"work": case.describe(full)}
-        try:
-            for side in ["peer"] + ["peer_eager"] * args.eager + ["jaxcp"]:
-                work = side, case.ours if side == "jaxcp" else case.peer  # two cases may have the same peer
-                if work not in measured:
-                    measured[work] = in_process(name, "--side", side, *options)
-                result |= measured[work]
-        except subprocess.CalledProcessError:
-            failed.append(f"{name} ({side})")
-            continue
-        row = "_".join(filter(None, [name, os.environ.get("JAXCP_ATTENTION")]))
-        results[row] = result | {"speedup": round(result["peer_ms"] / result["jaxcp_ms"], 2), "versions": versions}
-        print(row, json.dumps(results[row]), flush=True)
-        path.parent.mkdir(exist_ok=True)
-        path.with_suffix(".tmp").write_text(json.dumps(results, indent=1) + "\n")
-        path.with_suffix(".tmp").replace(path)
-    if failed:
-        sys.exit(f"these failed, with the errors above: {', '.join(failed)}")
+    versions = {package: importlib.metadata.version(package) for package in ("jax", "torch", "diffusers")}
+    row = "_".join(filter(None, [name, os.environ.get("JAXCP_ATTENTION")]))
+    results[row] = result | {"speedup": round(result["peer_ms"] / result["jaxcp_ms"], 2), "versions": versions}
+    print(row, json.dumps(results[row]), flush=True)
+    path.parent.mkdir(exist_ok=True)
+    path.with_suffix(".tmp").write_text(json.dumps(results, indent=1) + "\n")
+    path.with_suffix(".tmp").replace(path)
+
+
+def main() -> None:
+    """Run the cases, one process on the device at a time. One that fails does not stop the rest."""
+    start, args = time.monotonic(), parse()
+    with Worker("device") as worker:
+        device = worker.result(math.inf)
+    full, sides = device != "cpu", ["peer", *["peer_eager"] * args.eager, "jaxcp"]
+    deadline = start + 60 * (args.minutes or (GPU_MINUTES if full else math.inf))
+    cases = {name: importlib.import_module(f"benchmarks.cases.{name}") for name in args.cases or DEFAULT}
+    work = {(n, side): (side, x.ours if side == "jaxcp" else x.peer) for n, x in cases.items() for side in sides}
+    workers, measured, errors = {}, {}, []
+    with ExitStack() as stack:
+        for (name, side), key in work.items():
+            if key not in workers:  # two cases may have the same peer
+                workers[key] = stack.enter_context(Worker(side, name, str(args.repeats), *["full"] * full))
+        for worker in workers.values():
+            worker.ready()
+        for index, (name, case) in enumerate(cases.items()):
+            result = {"work": case.describe(full)}
+            try:
+                for side in sides:
+                    if (key := work[name, side]) not in measured:
+                        measured[key] = workers[key].result(deadline - time.monotonic())
+                    result |= measured[key]
+                record(device, name, result)
+            except subprocess.CalledProcessError:
+                errors.append(f"{name} ({side}) failed, with the error above")
+            except subprocess.TimeoutExpired:
+                errors.append(f"time is up; for the rest, run python -m benchmarks.run {' '.join([*cases][index:])}")
+                break
+    print(f"{(time.monotonic() - start) / 60:.1f} minutes in all")
+    if errors:
+        sys.exit("\n".join(errors))
 
 
 if __name__ == "__main__":

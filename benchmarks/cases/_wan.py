@@ -6,11 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
-from jaxcp_models.parts import Config
+from benchmarks.weights import random_tensors
+from jaxcp_models.parts import Config, Part
 from jaxcp_models.wan.config import WanConfig
-from tests.fp8 import in_fp8
 
 Shape = tuple[int, int, int]
 
@@ -20,9 +19,9 @@ def dtype(full: bool) -> Any:
     return jnp.bfloat16 if full else jnp.float32
 
 
-def our_network(config: Config, full: bool) -> Any:
-    """Ours, on the default device."""
-    return jax.jit(lambda: config.build(dtype(full), nnx.Rngs(0)))()
+def our_network(config: Config, full: bool, fp8: bool = False) -> Any:
+    """Ours, loaded to the default device. A program that drew the weights would take longer to compile."""
+    return Part(config, random_tensors(config, dtype(full)), fp8=fp8).load(None, dtype(full))
 
 
 def peer_tensor(full: bool, *shape: int) -> Any:
@@ -57,8 +56,7 @@ def our_forward(
     config: WanConfig, shape: Shape, full: bool, per_frame: bool = False, fp8: bool = False, **options: Any
 ) -> Callable:
     """One forward pass. It projects the text each time, as the peer does, though a pipeline does that only once."""
-    dit, key = our_network(config, full), jax.random.key(0)
-    dit = in_fp8(dit) if fp8 else dit
+    dit, key = our_network(config, full, fp8), jax.random.key(0)
     x = jax.random.normal(key, (1, *shape, config.in_channels))
     text = jax.random.normal(key, (1, config.text_length, config.text_dim))
     t = jnp.full((1, shape[0]) if per_frame else (1,), 500.0)

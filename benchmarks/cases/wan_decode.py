@@ -8,7 +8,6 @@ import jax
 
 from benchmarks.cases import _wan
 from jaxcp_models.wan.vae import WanVAEConfig
-from tests.tiny import random_part
 
 CONFIG = WanVAEConfig()
 SHAPE = {True: (21, 60, 104), False: (3, 8, 12)}
@@ -23,8 +22,7 @@ def ours(full: bool) -> Callable:
     """jaxcp's side."""
     latents = jax.random.normal(jax.random.key(0), (1, *SHAPE[full], CONFIG.channels))
     decode = jax.jit(lambda vae, latents: vae.decode(latents).clip(-1, 1))
-    vae = random_part(CONFIG).load(None, _wan.dtype(full))  # a program that draws so many shapes is slow to compile
-    return functools.partial(decode, vae, latents)
+    return functools.partial(decode, _wan.our_network(CONFIG, full), latents)
 
 
 def peer(full: bool, compiled: bool) -> Callable:

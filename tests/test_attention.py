@@ -193,7 +193,7 @@ def test_bad_spans_are_refused(spans):
         ("ring=3", {}),
         ("ring=3", {"spans": jaxcp.block_causal(19, 7), "key_lengths": np.array([0, 12])}),
         (1, {"spans": jaxcp.block_causal(19, 7)}),
-        (2, {"spans": (((0, 9), (0, 4)), ((0, 9), (6, 19)), ((12, 19), (0, 11)))}),
+        (2, {"spans": (((0, 9), (0, 4)), ((0, 9), (6, 19)), ((12, 19), (3, 4)))}),
     ],
 )
 def test_the_cudnn_wrapper_around_a_model_of_its_kernels(monkeypatch, layout, masks):
@@ -203,6 +203,7 @@ def test_the_cudnn_wrapper_around_a_model_of_its_kernels(monkeypatch, layout, ma
         return lengths if options["mask_type"].name == "PADDING" else None
 
     def forward(q, k, v, _bias, _queries, keys, *_, **options):
+        assert k.shape[1] > 1
         out, lse = blockwise.forward(q, k, v, mask(keys, options), None, options["scale"])
         return jnp.where(jnp.isinf(lse)[..., None], jnp.nan, out), lse.swapaxes(1, 2)
 

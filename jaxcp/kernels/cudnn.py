@@ -23,6 +23,8 @@ def serves(q: Heads, banded: bool) -> bool:
 
 def forward(q: Heads, k: Keys, v: Keys, lengths: Lengths, band: Band, scale: float) -> tuple[Heads, LogSumExp]:
     """As `blockwise.forward`."""
+    if k.shape[1] == 1:  # which some versions refuse
+        k, v, lengths = _even(k), _even(v), jnp.ones(len(k), jnp.int32) if lengths is None else lengths
     operands, options = _call(q, k, v, lengths, scale)
     out, lse = fused._dot_product_attention_fwd_p.bind(*operands, is_training=True, **options)
     return without_keyless(_typed(out, q), _typed(lse.swapaxes(1, 2), q[..., 0]), lengths)

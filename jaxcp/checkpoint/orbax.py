@@ -66,13 +66,14 @@ def _commit(folder: Path, writes: Iterable[Any]) -> None:
 
     def until(left: int) -> None:
         while len(pending) > left:
-            if error := pending.popleft().exception():
+            if error := pending[0].exception():  # it stays in `pending`, since the wait may be interrupted
                 raise OSError(f"cannot write {folder.name}: {str(error).partition(' [')[0]}")
+            pending.popleft()
 
     try:
         for write in writes:
-            write.force()
             pending.append(write)
+            write.force()
             until(_PENDING)
         until(0)
     finally:

@@ -59,12 +59,14 @@ def flushing(path: Path) -> Iterator[None]:
                 with suppress(OSError), name.open("rb", buffering=0) as file:  # the writer may have renamed it
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    (thread := threading.Thread(target=behind, daemon=True)).start()
+    thread = threading.Thread(target=behind, daemon=True)
     try:
+        thread.start()
         yield
     finally:
         done.set()
-        thread.join()
+        if thread.is_alive():
+            thread.join()
     for name in files():
         with name.open("rb+") as file:
             os.fsync(file)

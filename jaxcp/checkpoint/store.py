@@ -88,7 +88,7 @@ def write_store(
     preset: str | None = None,
     files: Mapping[str, Path] | None = None,
 ) -> None:
-    """Write named networks a tensor at a time, with copies of `files`. The folder appears whole or not at all."""
+    """Write named networks a block at a time, with copies of `files`. The folder appears whole or not at all."""
     index: dict[str, Any] = {"version": VERSION, "preset": preset, "parts": {}}
     with atomic_path(path) as draft:
         draft.mkdir()

@@ -1,4 +1,4 @@
-"""`convert`: anything that jaxcp reads, to its store or back to PyTorch's files, a tensor at a time."""
+"""`convert`: anything that jaxcp reads, to its store or back to PyTorch's files, a block at a time."""
 
 import contextlib
 import dataclasses

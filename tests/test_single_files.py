@@ -10,8 +10,8 @@ import pytest
 
 import jaxcp_models
 from jaxcp import InputError
-from jaxcp.checkpoint import Repo, read_tensors
-from jaxcp_models import cli, runs
+from jaxcp.checkpoint import Repo, read_tensors, write_safetensors
+from jaxcp_models import cli, load_vae, runs
 from jaxcp_models.checkpoints import open_checkpoint
 from jaxcp_models.encoders.text import TextEncoder
 from jaxcp_models.single_files import Spec
@@ -80,7 +80,7 @@ def test_each_expert_gets_its_own_files(tiny, tmp_path):
         open_checkpoint(tiny()).with_loras(f"{both}:low")
 
 
-def test_a_run_for_each_expert(tiny, tmp_path):
+def test_a_run_for_each_expert(tiny, tmp_path, capsys):
     base = tiny("experts")
     for name, role in ("first", "dit"), ("second", "dit_low"):
         (tmp_path / name).mkdir()
@@ -91,6 +91,18 @@ def test_a_run_for_each_expert(tiny, tmp_path):
     assert find_vae(Repo.open(base)).config == VAE
     with pytest.raises(InputError, match="did not train the low-noise expert"):
         open_checkpoint(tiny("experts")).with_loras(f"{tmp_path / 'first'}:low")
+    for name, said in ("first", False), ("second", True):
+        open_checkpoint(tiny("experts")).with_loras(tmp_path / name)
+        assert (f"on top of {tmp_path / 'first'}" in capsys.readouterr().err) == said
+    runs.write_weights(tmp_path / "first", str(base), None, {"dit": "a"}, lora=True)
+    with pytest.raises(InputError, match="a later run as its base"):
+        open_checkpoint(base)
+
+
+def test_load_vae_takes_what_the_command_takes(tiny, tmp_path):
+    write_safetensors(file := tmp_path / "any.safetensors", open_checkpoint(tiny()).parts["vae"].tensors)
+    assert load_vae(file).config == VAE
+    assert load_vae("demo").config == open_checkpoint("demo").parts["vae"].config
 
 
 def test_of_a_gguf_embedding_only_the_prompts_rows_are_expanded(tiny, tmp_path):

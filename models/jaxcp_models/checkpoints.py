@@ -11,7 +11,7 @@ from jaxcp_models import catalog, demo, single_files
 from jaxcp_models.model_files import ROLES, ModelFiles
 from jaxcp_models.parts import Part
 from jaxcp_models.presets import Family, Preset
-from jaxcp_models.runs import read_run
+from jaxcp_models.runs import lineage
 from jaxcp_models.single_files import LoraSpec, Source
 
 PRESET_KEY = "_jaxcp_preset"  # in the config.json of an exported DiT; PyTorch loaders skip names with a leading "_"
@@ -60,16 +60,13 @@ def open_checkpoint(
     if fp8 and keep_quantised:
         raise InputError("--keep-quantised keeps a file's own format, and --fp8 rounds anew; use one or the other")
     asked, dits = (catalog.named(preset), "--preset") if preset else None, single_files.as_list(dit)
-    repo = Repo.open(demo.locate(source))
+    runs, repo = lineage(Repo.open(demo.locate(source)))
     trained: dict[str, Path] = {}
     loras: list[tuple[str, Path]] = []
-    for _ in range(16):  # a run may have started from another run
-        if not (run := read_run(repo)):
-            break
+    for run in runs:
         asked = asked or ((catalog.named(run.preset), "its run") if run.preset else None)
         newer = {role: path for role, path in run.files.items() if role not in trained}
         loras, trained = ([*newer.items(), *loras], trained) if run.lora else (loras, trained | newer)
-        repo = Repo.open(run.base)
     model = ModelFiles.open(repo)
     experts = model.has("dit_low") or len(dits) > 1
     given: dict[str, Any] = trained | single_files.dit_sources(dits, experts)

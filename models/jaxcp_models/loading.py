@@ -10,14 +10,12 @@ from jax.sharding import AxisType, Mesh
 from jax.typing import DTypeLike
 
 import jaxcp
-from jaxcp.checkpoint import Repo
 from jaxcp.parallel import attention_backend
 from jaxcp_models.checkpoints import open_checkpoint
 from jaxcp_models.pipeline import Pipeline
 from jaxcp_models.planning.hardware import in_bytes
-from jaxcp_models.single_files import LoraSpec, Source, check_loras
+from jaxcp_models.single_files import LoraSpec, Source, check_loras, open_vae
 from jaxcp_models.vae import VAE
-from jaxcp_models.vae.find import find_vae
 
 
 def load(
@@ -84,7 +82,7 @@ def check_mesh(mesh: Mesh, devices: int | None, stages: bool = False) -> None:
 
 
 def load_vae(model: str | os.PathLike[str], *, mesh: Mesh | None = None, dtype: DTypeLike | None = None) -> VAE:
-    """The VAE of a whole model, or one that lies alone, by hub id or folder. Its weights are on all of `mesh`."""
+    """The VAE of a whole model, or one that lies alone, by hub id, folder or file. Its weights are on all of `mesh`."""
     with jax.set_mesh(mesh):
         dtype = jaxcp.resolve_dtype(dtype)
-    return find_vae(Repo.open(model)).load(mesh, dtype)
+    return open_vae(model).load(mesh, dtype)

@@ -46,3 +46,14 @@ def read_run(repo: Repo) -> Run | None:
     if base.startswith("/") and not Path(base).is_dir():
         raise InputError(f'{repo.name} was trained from {base!r}, which is gone; correct "base" in {file}')
     return Run(base, preset, {role: repo.path(str(name)) for role, name in files.items()}, "lora" in index)  # type: ignore[union-attr]
+
+
+def lineage(repo: Repo) -> tuple[list[Run], Repo]:
+    """The run in `repo` and those that it started from, newest first, and the model under them all."""
+    runs: list[Run] = []
+    while run := read_run(repo):
+        if any(run.base == newer.base for newer in runs):
+            raise InputError(f'{repo.name} names itself or a later run as its base; correct "base" in its {INDEX}')
+        runs.append(run)
+        repo = Repo.open(run.base)
+    return runs, repo

@@ -12,7 +12,8 @@ from jaxcp import InputError, note
 from jaxcp.checkpoint import Repo, Store, Tensors, read_tensors, rename
 from jaxcp_models import demo
 from jaxcp_models.parts import Config, Part, Settings, under
-from jaxcp_models.runs import read_run
+from jaxcp_models.runs import INDEX, read_run
+from jaxcp_models.vae.base import VAEConfig
 from jaxcp_models.vae.find import find_vae
 
 Source = str | os.PathLike[str]
@@ -122,6 +123,8 @@ def lora_files(spec: Spec, roles: Sequence[str]) -> dict[str, Path]:
             raise InputError(f"{spec.source} trained no LoRA for this model; give it as --model")
         if spec.expert and role not in run.files:
             raise InputError(f"{spec.source} did not train the {spec.expert}-noise expert; drop :{spec.expert}")
+        if Path(run.base, INDEX).is_file():
+            note(f"{spec.source} was trained on top of {run.base}, which --lora does not add; as --model it has both")
         return {name: path for name, path in run.files.items() if not spec.expert or name == role}
     if isinstance(found, Repo):
         found = _fetch(found, found.shards(_only_weights(found))[0])
@@ -160,6 +163,12 @@ def read_part(kind: type[Config], role: str, source: Source, settings: Settings)
         if isinstance(vae.config, kind):
             return vae
     return Part.read(kind, tensors, settings)
+
+
+def open_vae(source: Source | None) -> Part[VAEConfig]:
+    """The VAE in a whole model, or in a folder or file of its own. None is the demo's."""
+    found = locate(demo.locate(source))
+    return find_vae(found if isinstance(found, Repo) else alone(found))
 
 
 def weights_in(found: Path | Repo, role: str) -> Tensors:

@@ -9,15 +9,12 @@ import typer
 from jax.sharding import Mesh
 
 import jaxcp
-from jaxcp.checkpoint import Repo
 from jaxcp.parallel import SplitBy, choose_split
-from jaxcp_models import demo, media, single_files
+from jaxcp_models import media, single_files
 from jaxcp_models.cli import options
 from jaxcp_models.loading import keep_compiled_programs
-from jaxcp_models.parts import Part
 from jaxcp_models.vae import VAEConfig, decode_chunks, encode_chunks
 from jaxcp_models.vae.base import check_latents
-from jaxcp_models.vae.find import find_vae
 
 Model = Annotated[
     str | None,
@@ -43,7 +40,7 @@ def encode(
     with jaxcp.notes_held():
         mesh, by, precision = _set_up(source, out, split, dtype, devices, layout)
         video = media.read_video(source)
-        part = _find(model)
+        part = single_files.open_vae(model)
         frames, height, width = _fit(video, part.config, source)
 
         def pieces() -> Iterator[np.ndarray]:
@@ -71,17 +68,12 @@ def decode(
     with jaxcp.notes_held():
         mesh, by, precision = _set_up(source, out, split, dtype, devices, layout)
         latents = media.read_array(source)
-        part = _find(model)
+        part = single_files.open_vae(model)
         frames, _, _ = check_latents(part.config, latents.shape)
         media.check_output(out, 1 + (frames - 1) * part.config.time_stride)
         video = decode_chunks(part.load(mesh, precision), latents, mesh, by)
     media.save_video(video, out, fps=fps)
     jaxcp.note(f"wrote {out}")
-
-
-def _find(model: str | None) -> Part[VAEConfig]:
-    found = single_files.locate(demo.locate(model))
-    return find_vae(found if isinstance(found, Repo) else single_files.alone(found))
 
 
 def _set_up(

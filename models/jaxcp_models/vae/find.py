@@ -9,7 +9,7 @@ from jaxcp.checkpoint import Repo, Store, Tensor, Tensors
 from jaxcp_models.mochi.vae import MochiVAEConfig
 from jaxcp_models.parts import Part
 from jaxcp_models.pyramid_flow.vae import PyramidFlowVAEConfig
-from jaxcp_models.runs import read_run
+from jaxcp_models.runs import lineage
 from jaxcp_models.sd_vae.vae import SDVAEConfig
 from jaxcp_models.vae.base import VAEConfig
 from jaxcp_models.wan.vae import WanVAEConfig
@@ -29,10 +29,7 @@ _NAMED = ("vae/*", "causal_video_vae/*", "*[Vv][Aa][Ee]*", "??coder*")
 
 def find_vae(repo: Repo) -> Part[VAEConfig]:
     """The VAE in `repo`, recognised by the names of its tensors. No other part of a model on the hub is fetched."""
-    for _ in range(16):  # training leaves the VAE as it was, and a run may have started from another run
-        if not (run := read_run(repo)):
-            break
-        repo = Repo.open(run.base)
+    _, repo = lineage(repo)  # training leaves the VAE as it was
     if store := Store.open(repo):
         for kind in _KINDS:
             if kind.kind in store.kinds.values() and (part := Part.find(kind, repo)):

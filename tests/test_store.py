@@ -143,3 +143,20 @@ def test_bad_stores(folder):
     refused(f"{largest.name} is a Git LFS pointer")
     largest.unlink()
     refused(f"lacks dit/.*{largest.name}")
+
+
+def test_a_store_is_written_and_read_through_a_parent_folder(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    write_store("../a b%20#é", {"dit": toy.part().stored()})
+    toy.assert_identical(Part.find(toy.ToyConfig, Repo.open("../a b%20#é")).tensors, toy.part().tensors)
+
+
+@pytest.mark.parametrize("name", ["a\\b", "a.__lock", "caf\udce9"], ids=ascii)
+def test_a_path_that_tensorstore_cannot_take_is_refused(folder, name):
+    moved = folder.rename(folder.with_name(name))
+    with pytest.raises(InputError, match="a store cannot be at"):
+        write_store(moved, {"dit": toy.part().stored()})
+    assert list(moved.parent.iterdir()) == [moved]
+    with pytest.raises(InputError, match=r"^a store cannot be at"):
+        Part.find(toy.ToyConfig, Repo.open(moved))
+    toy.assert_identical(Part.find(toy.ToyConfig, Repo.open(moved.rename(folder))).tensors, toy.part().tensors)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
@@ -12,14 +13,16 @@ import numpy as np
 
 from jaxcp.checkpoint.stream import flushing, read_blocks
 from jaxcp.checkpoint.tensor import Tensor, Tensors, damaged, one_line
+from jaxcp.messages import InputError
 
 _PENDING = 32  # writes; each holds its block, and so an open file
 _HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
+_UNFIT = re.compile(r"\\|\.__lock/|[\udc80-\udcff]")  # TensorStore takes the first for a slash, and refuses the others
 
 
 def read_orbax(folder: Path, table: Mapping[str, tuple[tuple[int, ...], np.dtype]]) -> dict[str, Tensor]:
     """The tensors that have these names, shapes and dtypes. Nothing is opened until one is read."""
-    database = functools.cache(lambda: _database(folder))
+    database = functools.cache(functools.partial(_database, _address(folder)))
 
     @functools.lru_cache(8)
     def opened(name: str) -> Any:
@@ -39,7 +42,7 @@ def write_orbax(folder: Path, tensors: Tensors) -> None:
     """Write what Orbax restores as a dict of NumPy arrays. Weights hardly shrink, so they are not compressed."""
     folder.mkdir()
     with flushing(folder):
-        with closing(_writes(_database(folder), tensors)) as writes:
+        with closing(_writes(_database(_address(folder)), tensors)) as writes:
             _commit(folder, writes)
         leaf = {"value_type": "np.ndarray", "skip_deserialize": False}
         tree = {str((key,)): {"key_metadata": [{"key": key, "key_type": 2}], "value_metadata": leaf} for key in tensors}
@@ -95,12 +98,21 @@ def _metadata(tensor: Tensor) -> dict[str, Any]:
     }
 
 
-def _database(folder: Path) -> Any:
+def _address(folder: Path) -> str:
+    """A folder's path as TensorStore needs it, with no `..`."""
+    path = f"{folder.resolve().as_posix()}/"
+    if unfit := _UNFIT.search(path):
+        name = path[path.rfind("/", 0, unfit.start()) + 1 :].partition("/")[0]
+        raise InputError(f"a store cannot be at a path with {name!r} in it; use a plainer name for that folder")
+    return path
+
+
+def _database(address: str) -> Any:
     import tensorstore
 
     spec = {
         "driver": "ocdbt",
-        "base": {"driver": "file", "path": f"{folder}/", "file_io_sync": False},  # `flushing` waits once, for all
+        "base": {"driver": "file", "path": address, "file_io_sync": False},  # `flushing` waits once, for all
         "cache_pool": {"total_bytes_limit": 2**26},  # for its index, which every read goes through
     }
     return tensorstore.KvStore.open(spec).result()

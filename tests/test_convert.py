@@ -1,6 +1,7 @@
 """`jaxcp convert`: round trips, what it refuses, and what it leaves behind."""
 
 import json
+import resource
 import shutil
 import types
 
@@ -186,3 +187,15 @@ def test_non_finite_weights_stop_a_conversion_and_leave_nothing(tiny, tmp_path, 
     assert convert(tiny(), tmp_path / "out", "--dit", tmp_path / "bad", *to) == 2
     assert "bad: blocks.1.self_attn.v.bias holds non-finite values" in capsys.readouterr().err.splitlines()[-1]
     assert [file.name for file in tmp_path.iterdir()] == ["bad"]
+
+
+@pytest.mark.parametrize("to", [[], ["--to", "original"], ["--to", "diffusers"]])
+def test_a_write_that_fails_names_the_destination_and_the_cause(tiny, tmp_path, capsys, to):
+    source, out, limits = tiny(), tmp_path / "out [new]", resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, limits[1]))
+    try:
+        assert convert(source, out, *to) == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert capsys.readouterr().err.splitlines()[-1] == f"jaxcp: error: [Errno 27] File too large: '{out}'"
+    assert not list(tmp_path.iterdir())

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping
@@ -70,6 +71,8 @@ def _commit(folder: Path, writes: Iterable[Any]) -> None:
     def until(left: int) -> None:
         while len(pending) > left:
             if error := pending[0].exception():  # it stays in `pending`, since the wait may be interrupted
+                if code := re.search(r"os_error_code='(\d+)'", str(error)):
+                    raise OSError(int(code[1]), os.strerror(int(code[1])), str(folder)) from error
                 raise OSError(f"cannot write {folder.name}: {str(error).partition(' [')[0]}")
             pending.popleft()
 

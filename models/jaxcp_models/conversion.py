@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import os
 import re
 import shutil
@@ -28,6 +29,7 @@ from jaxcp_models.single_files import LoraSpec, Source, check_loras
 Weights = Mapping[str, Tensors]
 Plan = tuple[Weights, Callable[[Weights], None]]  # what is to be written, and how
 
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _EXPORTED_LORA = re.compile(r"(lora|pytorch_lora_weights)(_(high|low)_noise)?\.safetensors")
 
 
@@ -64,8 +66,13 @@ def convert(
         size = _check_room(path, found.parts, weights)
         for role, part in found.parts.items():
             jaxcp.note(f"found {ROLES[role]}: {_describe(part)}")
-    with _watched(weights) as watched:
-        write(watched)
+    try:
+        with _watched(weights) as watched:
+            write(watched)
+    except OSError as error:
+        if error.errno not in _DISK_ERRORS:
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(destination)) from error  # not its hidden draft
     jaxcp.note(f"wrote {destination} ({_size(size)})")
 
 

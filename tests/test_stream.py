@@ -4,6 +4,7 @@ import dataclasses
 import resource
 import signal
 import threading
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -12,7 +13,10 @@ import pytest
 
 from jaxcp import InputError
 from jaxcp.checkpoint import Repo, Store, Stored, Tensor, read_tensors, write_pth, write_safetensors, write_store
+from jaxcp.checkpoint.keys import Key, KeyTable
+from jaxcp.checkpoint.lora import Change, bake
 from tests import toy
+from tests.support import assert_close
 
 FORMATS = ["a.safetensors", "a.pth", "store"]
 
@@ -108,3 +112,18 @@ def test_many_small_tensors_keep_few_files_open(tmp_path, name):
     before = (me := psutil.Process()).num_fds()
     write(tmp_path / name, {key: counted(tensor) for key, tensor in found.items()})
     assert max(counts) - before < 64
+
+
+@pytest.mark.parametrize(("full", "copies"), [(False, 1), (True, 2)])
+def test_baking_a_lora_holds_few_copies_of_a_tensor(monkeypatch, full, copies):
+    monkeypatch.setattr("jaxcp.checkpoint.lora._BLOCK", 2**12)
+    values, up, down, key = noise(500, 512), noise(500, 2), noise(2, 512), Key("w", (500, 512), ("w",))
+    base = Tensor(values.shape, values.dtype, values.copy, read_rows=lambda rows: values[rows].copy())
+    change = Change(key, base, scale=0.5) if full else Change(key, Tensor.of(up), Tensor.of(down), 0.5)
+    tracemalloc.start()
+    try:
+        baked = bake({"w": base}, KeyTable((key,)), [change])["w"].read()
+        assert tracemalloc.get_traced_memory()[1] < (copies + 0.25) * values.nbytes
+    finally:
+        tracemalloc.stop()
+    assert_close(baked, values + 0.5 * (values if full else up @ down), 1e-6)

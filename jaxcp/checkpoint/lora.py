@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from jaxcp.checkpoint.keys import Key, KeyTable, Place, shared_rows
 from jaxcp.checkpoint.tensor import Tensor, Tensors, check_finite
 
-_BLOCK = 2**24  # values merged at a time on the host
+_BLOCK = 2**22  # values merged at a time on the host
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,7 +72,8 @@ def delta(key: Key, changes: Lora) -> Delta:
                 continue
             up = up @ down  # the two shapes cut the values into different rows
         full = np.zeros((rows, width), np.float32) if full is None else full
-        full[put] += up.reshape(-1, width)[taken]
+        for piece in _pieces(len(put), width):
+            full[put[piece]] += up.reshape(-1, width)[taken[piece]]
     return Delta(np.concatenate(ups, 1), np.concatenate(downs), full)
 
 
@@ -81,12 +82,13 @@ def bake(tensors: Tensors, table: KeyTable, lora: Lora) -> dict[str, Tensor]:
 
     def read(key: Key, changes: Lora, dtype: np.dtype) -> np.ndarray:
         up, down, full = delta(key, changes)
-        base = tensors[key.name].read().reshape(len(up), -1)
-        merged = np.empty(base.shape, dtype)
-        for start in range(0, len(base), step := max(1, _BLOCK // base.shape[1])):
-            rows = slice(start, start + step)
+        base, merged = tensors[key.name], np.empty((len(up), down.shape[1]), dtype)
+        by_rows = base.read_rows if base.shape[:1] == (len(up),) else None
+        read_rows = by_rows or base.read().reshape(merged.shape).__getitem__
+        for rows in _pieces(*merged.shape):
+            values = read_rows(rows).reshape(-1, down.shape[1]).astype(np.float32, copy=False)
             with np.errstate(all="ignore"):  # whoever takes the result names a tensor that is not finite
-                merged[rows] = base[rows].astype(np.float32) + up[rows] @ down + (0 if full is None else full[rows])
+                merged[rows] = values + up[rows] @ down + (0 if full is None else full[rows])
         return merged.reshape(key.shape)
 
     baked = dict(tensors)
@@ -95,6 +97,11 @@ def bake(tensors: Tensors, table: KeyTable, lora: Lora) -> dict[str, Tensor]:
         dtype = base.dtype if base.dtype.itemsize > 1 else np.dtype(np.float32)
         baked[key.name] = Tensor(key.shape, dtype, functools.partial(read, key, changes, dtype), base.file)
     return baked
+
+
+def _pieces(rows: int, width: int) -> Iterator[slice]:
+    step = max(1, _BLOCK // width)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 def _values(key: Key, tensor: Tensor) -> np.ndarray:

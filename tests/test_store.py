@@ -160,3 +160,9 @@ def test_a_path_that_tensorstore_cannot_take_is_refused(folder, name):
     with pytest.raises(InputError, match=r"^a store cannot be at"):
         Part.find(toy.ToyConfig, Repo.open(moved))
     toy.assert_identical(Part.find(toy.ToyConfig, Repo.open(moved.rename(folder))).tensors, toy.part().tensors)
+
+
+def test_a_part_with_no_tensors_is_refused(tmp_path):
+    with pytest.raises(InputError, match="dit has no tensors"):
+        write_store(tmp_path / "store", {"dit": Stored("toy", {}, {})})
+    assert not any(tmp_path.iterdir())

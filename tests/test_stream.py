@@ -3,6 +3,8 @@
 import dataclasses
 import resource
 import signal
+import subprocess
+import sys
 import threading
 import tracemalloc
 
@@ -127,3 +129,25 @@ def test_baking_a_lora_holds_few_copies_of_a_tensor(monkeypatch, full, copies):
     finally:
         tracemalloc.stop()
     assert_close(baked, values + 0.5 * (values if full else up @ down), 1e-6)
+
+
+TERMINATED_TWICE = """
+import signal
+from jaxcp_models import cli
+
+def run(args):
+    try:
+        signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.raise_signal(signal.SIGTERM)
+        print("cleaned up")
+
+cli.run = run
+cli.main()
+"""
+
+
+@pytest.mark.slow
+def test_a_second_sigterm_lets_the_clean_up_end():
+    done = subprocess.run([sys.executable, "-c", TERMINATED_TWICE], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (143, "cleaned up\n")

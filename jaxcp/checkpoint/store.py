@@ -89,6 +89,8 @@ def write_store(
     files: Mapping[str, Path] | None = None,
 ) -> None:
     """Write named networks a block at a time, with copies of `files`. The folder appears whole or not at all."""
+    if empty := [name for name, part in parts.items() if not part.tensors]:
+        raise InputError(f"{empty[0]} has no tensors; leave it out of the store")
     index: dict[str, Any] = {"version": VERSION, "preset": preset, "parts": {}}
     with atomic_path(path) as draft:
         draft.mkdir()

@@ -60,9 +60,15 @@ def run(args: Sequence[str]) -> int:
         return status
 
 
+def _unwind(number: int, _: object) -> None:
+    """Leave by an exception, so that partial files are removed. A second signal must not cut that short."""
+    signal.signal(number, signal.SIG_IGN)
+    sys.exit(128 + number)
+
+
 def main() -> None:
     """The entry point."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that partial files are removed
+    signal.signal(signal.SIGTERM, _unwind)
     if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(USABLE)  # JAX would take only three quarters of a GPU
     if "latency_hiding" not in (flags := os.environ.get("XLA_FLAGS", "")):  # before Hopper, no transfer would overlap

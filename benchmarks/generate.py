@@ -20,8 +20,12 @@ def main() -> None:
             seconds * event.endswith(("mlir_module_duration", "backend_compile_duration"))
         )
     )
-    if status := cli.run(["generate", *sys.argv[1:]]):
-        sys.exit(status)
+    sys.argv.insert(1, "generate")
+    try:
+        cli.main()  # which also sets a GPU's memory share and XLA's flags
+    except SystemExit as stop:
+        if stop.code:
+            raise
     print(
         f"{time.perf_counter() - start:.1f} s, of which {sum(compiling):.1f} s lowering, compiling or reading the cache"
     )

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -18,6 +19,14 @@ jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("quick", max_examples=8, deadline=None, derandomize=True, suppress_health_check=HealthCheck)
 settings.register_profile("exhaustive", settings.get_profile("quick"), max_examples=100)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Each compiled program holds memory maps. Linux allows a process 65,530, and XLA crashes when it gets no more."""
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

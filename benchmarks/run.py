@@ -19,6 +19,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from jaxcp import atomic_path
+
 HERE = Path(__file__).parent
 CASES = sorted(path.stem for path in (HERE / "cases").glob("[a-z]*.py"))
 DEFAULT = ["wan_forward", "wan_forward_fp8", "wan_decode", "skyreels_causal_forward", "wan_train_step"]
@@ -74,8 +76,8 @@ def record(device: str, name: str, result: dict[str, Any]) -> None:
     results[row] = result | {"speedup": round(result["peer_ms"] / result["jaxcp_ms"], 2), "versions": versions}
     print(row, json.dumps(results[row]), flush=True)
     path.parent.mkdir(exist_ok=True)
-    path.with_suffix(".tmp").write_text(json.dumps(results, indent=1) + "\n")
-    path.with_suffix(".tmp").replace(path)
+    with atomic_path(path) as draft:
+        draft.write_text(json.dumps(results, indent=1) + "\n")
 
 
 def main() -> None:

@@ -64,7 +64,7 @@ def _tensors(found: Path | Repo) -> Tensors:
 
 def _network(found: Path | Repo, tensors: Tensors, settings: Settings, in_model: bool) -> tuple[str, Part] | None:
     """The one network in a file or folder, and its name. Only a model's config tells some DiTs from their shapes."""
-    repo = found if isinstance(found, Repo) else single_files.alone(found)
+    repo = single_files.as_repo(found)
     store = Store.open(repo)
     for role, place in (item for family in catalog.FAMILIES for item in family.places.items()):
         if store and store.kinds.get(role) == place.kind.kind:

@@ -159,7 +159,7 @@ def read_part(kind: type[Config], role: str, source: Source, settings: Settings)
         settings = found.json("config.json") or settings
     tensors = weights_in(found, role)
     if role == "vae" and not Part.is_kind(kind, tensors, settings):  # it may be in halves, whose names have no prefix
-        vae = find_vae(found if isinstance(found, Repo) else alone(found))
+        vae = find_vae(as_repo(found))
         if isinstance(vae.config, kind):
             return vae
     return Part.read(kind, tensors, settings)
@@ -167,8 +167,7 @@ def read_part(kind: type[Config], role: str, source: Source, settings: Settings)
 
 def open_vae(source: Source | None) -> Part[VAEConfig]:
     """The VAE in a whole model, or in a folder or file of its own. None is the demo's."""
-    found = locate(demo.locate(source))
-    return find_vae(found if isinstance(found, Repo) else alone(found))
+    return find_vae(as_repo(locate(demo.locate(source))))
 
 
 def weights_in(found: Path | Repo, role: str) -> Tensors:
@@ -182,10 +181,12 @@ def weights_in(found: Path | Repo, role: str) -> Tensors:
     return {rename(name, renames): x for name, x in tensors.items() if not re.fullmatch(_NOT_WEIGHTS, name)}
 
 
-def alone(file: Path) -> Repo:
-    """A file as a folder that holds nothing else but its config."""
-    beside = ("config.json",) * file.with_name("config.json").is_file()
-    return Repo(str(file), (file.name, *beside), root=file.parent)
+def as_repo(found: Path | Repo) -> Repo:
+    """What `locate` found. A file becomes a folder that holds nothing else but its config."""
+    if isinstance(found, Repo):
+        return found
+    beside = ("config.json",) * found.with_name("config.json").is_file()
+    return Repo(str(found), (found.name, *beside), root=found.parent)
 
 
 def one_set(repo: Repo) -> str | None:

@@ -1,6 +1,7 @@
 """T5 and umT5 against transformers, and how prompts are cleaned, cut and cached."""
 
 import dataclasses
+import gc
 import json
 from collections import Counter
 from pathlib import Path
@@ -193,7 +194,11 @@ def test_one_layer_is_on_the_device_at_a_time(part, words):
         return tensor.read()
 
     tensors = {name: dataclasses.replace(t, read=lambda t=t: read(t)) for name, t in part.tensors.items()}
-    encode(dataclasses.replace(part, tensors=tensors), words)
+    gc.disable()  # or a collection could hide a cycle that holds a layer
+    try:
+        encode(dataclasses.replace(part, tensors=tensors), words)
+    finally:
+        gc.enable()
     assert max(held) - held[0] == 1
 
 

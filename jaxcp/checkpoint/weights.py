@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard, TypeVar
@@ -63,10 +64,13 @@ def load_weights(
     """
     table.check(tensors)
     keys, changes = _by_param(table.keys, lambda key: key), _by_param(lora, lambda change: change.key)
+    # Flax leaves what it flattens in a reference cycle, which would keep the copy's weights after they are dropped.
+    paths = nnx.to_flat_state(nnx.state(model, nnx.Param)).paths
     model = jax.tree.map(lambda leaf: leaf, model)  # a copy, so that the abstract model can be loaded again
     # Expanding on the device is quicker, but would make a whole stack where only a shard is wanted.
     packed = _packed_layers(model, keys, tensors) if keep_quantised or not shard else {}
-    params = list(nnx.to_flat_state(nnx.state(model, nnx.Param)))
+    state: Any = nnx.state(model)  # a filter would flatten it too
+    params = [(path, functools.reduce(operator.getitem, path, state)) for path in paths]
 
     rounded = _stacked_layers(model, keys) if fp8 else set()
 

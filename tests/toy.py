@@ -90,11 +90,11 @@ def read(path, dim=32):
     return Part.read(ToyConfig, read_tensors(path), {"dim": dim})
 
 
-def wide_stack(read_into):
-    """A stack of 16 layers of 256 KiB, whose tensors call `read_into`."""
+def wide_stack(read_rows):
+    """A stack of 16 layers of 256 KiB, whose tensors call `read_rows`."""
     like = abstract(
         lambda rngs: Stack(lambda rngs: Linear(256, 256, bias=False, dtype=np.float32, rngs=rngs), 16, rngs)
     )
     table = KeyTable.of(like)
-    tensor = Tensor((256, 256), np.dtype(np.float32), None, read_rows=NotImplemented, read_into=read_into)
+    tensor = Tensor((256, 256), np.dtype(np.float32), None, read_rows=read_rows)
     return like, table, dict.fromkeys((key.name for key in table.keys), tensor)

@@ -43,7 +43,7 @@ def copies_of(source: Source, matrix: Shaped[np.ndarray, "rows width"], columns:
     if not any_thread or tensor.shape[:1] != (count,):
         yield Copy(partial(_copy_whole, source, matrix, columns), tensor.nbytes, any_thread)
         return
-    for block in tensor.blocks(_BLOCK_BYTES):
+    for block in _small_blocks(tensor):
         nbytes = tensor.nbytes // count * (block.stop - block.start)
         yield Copy(partial(_copy_block, source, block, matrix, columns), nbytes, any_thread)
 
@@ -79,6 +79,14 @@ def fill_ahead(
         pool.shutdown(cancel_futures=True)  # so an error or an interrupt waits for one block a thread at most
 
 
+def _small_blocks(tensor: Tensor) -> Iterator[slice]:
+    """Cut each of the tensor's blocks into pieces of at most `_BLOCK_BYTES`, or of one row."""
+    step = max(1, _BLOCK_BYTES * tensor.shape[0] // tensor.nbytes)
+    for block in tensor.blocks():
+        for start in range(block.start, block.stop, step):
+            yield slice(start, min(start + step, block.stop))
+
+
 def _start(pool: ThreadPoolExecutor, copy: Copy) -> Future[None]:
     if not copy.any_thread:
         copy.run()
@@ -99,18 +107,10 @@ def _copy_whole(source: Source, matrix: np.ndarray, columns: slice | None) -> No
 
 
 def _copy_block(source: Source, block: slice, matrix: np.ndarray, columns: slice | None) -> None:
-    tensor = source.tensor
+    read = source.tensor.read_in_bulk or source.tensor.read_rows
+    assert read is not None
     rows = block if source.rows is None else _as_slice(source.rows[block])
-    if tensor.read_into is None or columns is not None:
-        assert tensor.read_rows is not None
-        _store(source, tensor.read_rows(block), matrix, rows, columns)
-    elif isinstance(rows, slice) and tensor.dtype == matrix.dtype:
-        tensor.read_into(block, matrix[rows])
-        _check(source, matrix[rows])
-    else:
-        values = np.empty((block.stop - block.start, matrix.shape[1]), tensor.dtype)
-        tensor.read_into(block, values)
-        _store(source, values, matrix, rows, columns)
+    _store(source, read(block), matrix, rows, columns)
 
 
 def _as_slice(rows: np.ndarray) -> slice | np.ndarray:

@@ -10,7 +10,8 @@ from typing import TypeAlias
 import ml_dtypes
 import numpy as np
 
-from jaxcp.checkpoint.tensor import Packed, Tensor, are_sizes, cut_off, damaged, mapped
+from jaxcp.checkpoint.mapped import mapped
+from jaxcp.checkpoint.tensor import Packed, Tensor, are_sizes, cut_off, damaged
 from jaxcp.messages import InputError
 from jaxcp.parallel.sharding import round_up
 

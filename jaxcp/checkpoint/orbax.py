@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import os
 import re
 import threading
@@ -10,13 +11,14 @@ from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from types import EllipsisType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxcp.aliases import JsonObject, Shape
+from jaxcp.checkpoint.mapped import Extent
 from jaxcp.checkpoint.stream import flushing, read_blocks
-from jaxcp.checkpoint.tensor import Tensor, Tensors, damaged, one_line, read_bytes_into
+from jaxcp.checkpoint.tensor import Tensor, Tensors, damaged, one_line
 from jaxcp.messages import InputError
 
 if TYPE_CHECKING:  # it is imported only when a store is used
@@ -29,14 +31,6 @@ _HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheck
 _UNFIT = re.compile(r"\\|\.__lock/|[\udc80-\udcff]")  # TensorStore takes the first for a slash, and refuses the others
 
 
-class _Extent(NamedTuple):
-    """Where the database keeps one value."""
-
-    file: Path
-    offset: int
-    size: int
-
-
 class _Reader:
     """Reads the arrays of one checkpoint, from any thread."""
 
@@ -45,7 +39,7 @@ class _Reader:
         self._database = functools.cache(functools.partial(_database, self.address))
         self._extents = functools.cache(functools.partial(_find_extents, self.address))
         self._opened = functools.lru_cache(8)(self._open)
-        self._chunks: dict[str, list[_Extent]] = {}
+        self._chunks: dict[str, list[Extent]] = {}
         self._lock = threading.Lock()
 
     def read(self, name: str, rows: slice | EllipsisType = ...) -> np.ndarray:
@@ -55,38 +49,32 @@ class _Reader:
         except ValueError as error:
             raise damaged(self.folder, f"{name} cannot be read ({one_line(error)[:100]})") from error
 
-    def read_into(self, name: str, rows: slice, out: np.ndarray) -> None:
-        """Read rows straight from the database's files. TensorStore would copy them twice on the way."""
-        with suppress(OSError, EOFError, ValueError):  # TensorStore then says what is wrong
+    def read_in_bulk(self, name: str, rows: slice) -> np.ndarray:
+        """Map rows of one chunk straight from the database's files. TensorStore would copy them twice on the way."""
+        with suppress(OSError, ValueError):  # TensorStore then says what is wrong
             if name not in self._chunks:
                 self._chunks[name] = self._raw_chunks(name)
             if chunks := self._chunks[name]:
-                unfilled = out.reshape(-1).view(np.uint8)
-                row_bytes = len(unfilled) // (rows.stop - rows.start)
-                index, skip = divmod(rows.start * row_bytes, chunks[0].size)
-                while len(unfilled):
-                    chunk = chunks[index]
-                    read_bytes_into(chunk.file, chunk.offset + skip, unfilled[: chunk.size - skip])
-                    unfilled = unfilled[chunk.size - skip :]
-                    index, skip = index + 1, 0
-                return
-        out[...] = self.read(name, rows).reshape(out.shape)
+                shape, dtype = self.table[name]
+                row_bytes = math.prod(shape[1:]) * dtype.itemsize
+                index, first = divmod(rows.start, chunks[0].size // row_bytes)
+                chunk = chunks[index].map(in_bulk=True).view(dtype).reshape(-1, *shape[1:])
+                return chunk[first : first + rows.stop - rows.start]
+        return self.read(name, rows)
 
     def _open(self, name: str) -> "TensorStore":
         shape, dtype = self.table[name]
         return _array(self._database(), name, {"schema": {"domain": {"shape": shape}}, "dtype": dtype.name})
 
-    def _raw_chunks(self, name: str) -> list[_Extent]:
+    def _raw_chunks(self, name: str) -> list[Extent]:
         """List an array's chunks, if it is laid out as `write_orbax` does it: whole rows, uncompressed."""
         with self._lock:
             extents = self._extents()
         header = extents.get(f"{name}/zarr.json")
         if header is None or header.size > _LONGEST_METADATA:
             return []
-        text = np.empty(header.size, np.uint8)
-        read_bytes_into(header.file, header.offset, text)
         tensor = Tensor(*self.table[name], functools.partial(self.read, name))
-        if text.tobytes() != json.dumps(_metadata(tensor)).encode():
+        if header.map(in_bulk=True).tobytes() != json.dumps(_metadata(tensor)).encode():
             return []
         blocks, other_axes = tensor.blocks(), "/0" * (len(tensor.shape) - 1)
         chunks = [extents.get(f"{name}/c/{index}{other_axes}") for index in range(len(blocks))]
@@ -99,12 +87,12 @@ def read_orbax(folder: Path, table: Mapping[str, tuple[Shape, np.dtype]]) -> dic
     """Return the tensors that have these names, shapes and dtypes. Nothing is opened until one is read."""
     reader, tensors = _Reader(folder, table), {}
     for name, (shape, dtype) in table.items():
-        read, read_into = functools.partial(reader.read, name), functools.partial(reader.read_into, name)
-        tensors[name] = Tensor(shape, dtype, read, str(folder), read_rows=read, read_into=read_into)
+        read, read_in_bulk = functools.partial(reader.read, name), functools.partial(reader.read_in_bulk, name)
+        tensors[name] = Tensor(shape, dtype, read, str(folder), read_rows=read, read_in_bulk=read_in_bulk)
     return tensors
 
 
-def _find_extents(address: str) -> dict[str, _Extent]:
+def _find_extents(address: str) -> dict[str, Extent]:
     """Locate the values that the root of the database's index lists. Tiny ones, which it holds itself, are left out."""
     import tensorstore
 
@@ -113,7 +101,7 @@ def _find_extents(address: str) -> dict[str, _Extent]:
     extents = {}
     for entry in tensorstore.ocdbt.dump(files, root.get("location")).result().get("entries", ()):
         if place := _VALUE.fullmatch(entry.get("indirect_value", "")):
-            extents[entry["key"].decode()] = _Extent(Path(address, place[1]), int(place[2]), int(place[3]))
+            extents[entry["key"].decode()] = Extent(Path(address, place[1]), int(place[2]), int(place[3]))
     return extents
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import io
+import itertools
 import math
 import mmap
 import os
@@ -15,9 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxcp.checkpoint.mapped import Bytes, Extent, mapped_within
 from jaxcp.checkpoint.safetensors import DTYPES
 from jaxcp.checkpoint.stream import as_bytes, flushing, read_blocks
-from jaxcp.checkpoint.tensor import Tensor, Tensors, are_sizes, cut_off, damaged, mapped, one_line
+from jaxcp.checkpoint.tensor import Tensor, Tensors, are_sizes, cut_off, damaged, one_line
 from jaxcp.files import atomic_path
 from jaxcp.messages import InputError, note
 
@@ -38,9 +40,34 @@ _TYPES = {
 }
 WEIGHT_ENTRIES = ("state_dict", "module", "model")  # where training scripts put the weights
 _GENERATOR_ENTRIES = ("generator_ema", "generator", "generator_lora")  # and where distillation scripts do
+_ZIP_HEADER = 30  # bytes, which end with the lengths of the name and the padding that follow them
 
-Spans = dict[str, tuple[int, int]]  # the offset and size in bytes of each storage
 Entries = dict[str, "Tensor | Entries"]
+
+
+class _Storage(NamedTuple):
+    """The bytes that tensors are views of. In a zip file, their extent starts with a header."""
+
+    extent: Extent
+    size: int
+    has_header: bool
+
+    def find_start(self, data: Bytes) -> int:
+        """Return where the storage starts in its extent's bytes.
+
+        This waits until the values are read. The headers lie all over the file, so each would cost a seek.
+        """
+        if not self.has_header:
+            return 0
+        start = _ZIP_HEADER + sum(struct.unpack_from("<HH", data.data, _ZIP_HEADER - 4))
+        if start + self.size > len(data):
+            raise damaged(self.extent.file, "an entry reaches outside its place in the file")
+        return start
+
+    def read(self) -> bytes:
+        """Return a copy of the storage."""
+        data = self.extent.map()
+        return data[self.find_start(data) :][: self.size].tobytes()
 
 
 class _View(NamedTuple):
@@ -141,7 +168,7 @@ def read_pth_entries(path: Path) -> Entries:
         found = converted[id(state)] = {}
         for name, value in state.items() if isinstance(state, dict) else ():
             if isinstance(value, _View):
-                found[str(name)] = _tensor(path, name, value, spans)
+                found[str(name)] = _tensor(path, name, value, storages)
             elif isinstance(value, dict) and depth:
                 found[str(name)] = converted[id(value)] if id(value) in converted else entries(value, depth - 1)
         return found
@@ -149,7 +176,7 @@ def read_pth_entries(path: Path) -> Entries:
     converted: dict[int, Entries] = {}  # a pickle can name one dict many times
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            state, spans = _read_zip(path, data) if data[:2] == b"PK" else _read_legacy(path, data)
+            state, storages = _read_zip(path, data) if data[:2] == b"PK" else _read_legacy(path, data)
         return entries(state, len(WEIGHT_ENTRIES))
     except InputError:
         raise
@@ -210,70 +237,81 @@ def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def _unpickle(path: Path, data: mmap.mmap) -> tuple[object, dict[str, str]]:
+def _unpickle(path: Path, data: mmap.mmap | io.BytesIO) -> tuple[object, dict[str, str]]:
     """Load the pickle at the current position. Also return the type of each storage that it names."""
     start = data.tell()
     # The unpickler allocates whatever a length or an index asks for, so walk the opcodes first.
     for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):  # type: ignore[arg-type]
         if opcode.name.endswith("PUT") and int(argument or 0) > count + 1:
             raise damaged(path, "its pickle points outside itself")
-    unpickler = _Unpickler(path, data[start : data.tell()])
+    length = data.tell() - start
+    data.seek(start)
+    unpickler = _Unpickler(path, data.read(length))
     return unpickler.load(), unpickler.storages
 
 
-def _read_zip(path: Path, data: mmap.mmap) -> tuple[object, Spans]:
+def _read_zip(path: Path, data: mmap.mmap) -> tuple[object, dict[str, _Storage]]:
     """Read the format of PyTorch 1.6 and later: an uncompressed zip of one pickle and the storages."""
     if not zipfile.is_zipfile(path):  # the table of contents comes last
         raise cut_off(path)
-    spans = {}
+    storages = {}
     with zipfile.ZipFile(path) as archive:
+        starts = {entry.header_offset for entry in archive.infolist()}
+        ends = dict(itertools.pairwise(sorted({*starts, len(data)})))
         for entry in archive.infolist():
             if entry.compress_type != zipfile.ZIP_STORED:
                 raise InputError(f"{path} is a compressed archive, not a PyTorch file; unpack it first")
-            start = entry.header_offset + 30 + sum(struct.unpack_from("<HH", data, entry.header_offset + 26))
-            if start + entry.file_size > len(data):
-                raise cut_off(path, start + entry.file_size)
+            start = entry.header_offset
+            least_end = start + _ZIP_HEADER + entry.file_size
+            if least_end > len(data):
+                raise cut_off(path, least_end)
+            if start < 0 or least_end > ends[start]:
+                raise damaged(path, "an entry reaches outside its place in the file")
             name = entry.filename.partition("/")[2]
             if name == "data.pkl":
                 archive.read(entry)  # checks its CRC
-            spans[name.removeprefix("data/")] = start, entry.file_size
-    if "byteorder" in spans and data[spans["byteorder"][0]] == ord("b"):
+            extent = Extent(path, start, ends[start] - start)
+            storages[name.removeprefix("data/")] = _Storage(extent, entry.file_size, has_header=True)
+    if "byteorder" in storages and storages["byteorder"].read().startswith(b"b"):
         raise InputError(f"{path} was written on a big-endian machine; use a safetensors copy")
-    data.seek(spans["data.pkl"][0])
-    return _unpickle(path, data)[0], spans
+    return _unpickle(path, io.BytesIO(storages["data.pkl"].read()))[0], storages
 
 
-def _read_legacy(path: Path, data: mmap.mmap) -> tuple[object, Spans]:
+def _read_legacy(path: Path, data: mmap.mmap) -> tuple[object, dict[str, _Storage]]:
     """Read the format from before PyTorch 1.6: five pickles, then each storage behind its length."""
     _magic, _protocol, _system, (state, codes), (keys, _) = (_unpickle(path, data) for _ in range(5))
     if not isinstance(keys, list):
         raise damaged(path, "it does not list its storages")
-    spans, end = {}, data.tell()
+    storages, end = {}, data.tell()
     for key in keys:
         size = int.from_bytes(data[end : end + 8], "little") * DTYPES[codes[key]].itemsize
-        spans[key] = end + 8, size
+        storages[key] = _Storage(Extent(path, end + 8, size), size, has_header=False)
         end += 8 + size
         if end > len(data):
             raise cut_off(path, end)
-    return state, spans
+    return state, storages
 
 
-def _tensor(path: Path, name: str, view: _View, spans: Spans) -> Tensor:
-    dtype, (start, size) = DTYPES[view.code], spans[view.storage]
+def _tensor(path: Path, name: str, view: _View, storages: dict[str, _Storage]) -> Tensor:
+    dtype, storage = DTYPES[view.code], storages[view.storage]
     if not (are_sizes(view.shape) and are_sizes(view.strides) and are_sizes([view.offset])):
         raise damaged(path, f"{name} has no valid shape")
     count = math.prod(view.shape)
     last = sum((length - 1) * step for length, step in zip(view.shape, view.strides, strict=True))
     reach = last + 1 if count else 0
-    if max(count, view.offset + reach) * dtype.itemsize > size:
+    if max(count, view.offset + reach) * dtype.itemsize > storage.size:
         raise damaged(path, f"the shape of {name} reaches outside its place in the file")
-    flat = mapped(path, start + view.offset * dtype.itemsize, [reach], dtype)
+
+    def find_start(data: Bytes) -> int:
+        return storage.find_start(data) + view.offset * dtype.itemsize
+
+    axes = zip(view.shape, view.strides, _row_major(view.shape), strict=True)
+    if all(length == 1 or step == contiguous for length, step, contiguous in axes):
+        return mapped_within(storage.extent, find_start, view.shape, dtype)
+    flat = mapped_within(storage.extent, find_start, [reach], dtype)
     strides = [step * dtype.itemsize for step in view.strides]
 
     def read() -> np.ndarray:
         return np.ndarray(view.shape, dtype, flat.read().view(np.uint8), 0, strides)
 
-    axes = zip(view.shape, view.strides, _row_major(view.shape), strict=True)
-    if all(length == 1 or step == contiguous for length, step, contiguous in axes):
-        return mapped(path, start + view.offset * dtype.itemsize, view.shape, dtype)
     return Tensor(tuple(view.shape), dtype, read, flat.file, read_rows=lambda rows: read()[rows])

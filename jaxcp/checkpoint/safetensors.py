@@ -11,8 +11,9 @@ import ml_dtypes
 import numpy as np
 
 from jaxcp.aliases import JsonObject
+from jaxcp.checkpoint.mapped import mapped
 from jaxcp.checkpoint.stream import as_bytes, flushing, read_blocks
-from jaxcp.checkpoint.tensor import Tensor, Tensors, are_sizes, cut_off, damaged, mapped, one_line
+from jaxcp.checkpoint.tensor import Tensor, Tensors, are_sizes, cut_off, damaged, one_line
 from jaxcp.files import atomic_path
 from jaxcp.messages import InputError
 

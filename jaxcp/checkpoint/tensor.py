@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import mmap
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeGuard
@@ -30,8 +29,8 @@ class Packed(NamedTuple):
 class Tensor:
     """A tensor's shape and dtype, and the functions that read its values.
 
-    `read_rows` and `read_into` are optional. They read a slice of the first axis, and any thread may call them.
-    `read_into(rows, out)` fills a contiguous array that has the size and the dtype of those rows.
+    `read_rows` and `read_in_bulk` are optional. They read a slice of the first axis, and any thread may call them.
+    `read_in_bulk` is quicker for a caller that wants most of the file. Its slice lies within one of `blocks`.
     """
 
     shape: Shape
@@ -40,7 +39,7 @@ class Tensor:
     file: str = "the checkpoint"
     packed: Packed | None = None
     read_rows: Callable[[slice], np.ndarray] | None = None
-    read_into: Callable[[slice, np.ndarray], None] | None = None
+    read_in_bulk: Callable[[slice], np.ndarray] | None = None
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Tensor":
@@ -52,12 +51,12 @@ class Tensor:
         """The size of what `read` returns."""
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
-    def blocks(self, block_bytes: int | None = None) -> list[slice]:
-        """Cut the first axis into at least one block, of about 16 MiB by default. Only the last may be shorter."""
+    def blocks(self) -> list[slice]:
+        """Cut the first axis into at least one block, of about 16 MiB. Only the last may be shorter."""
         rows = self.shape[0] if self.shape else 1
         if not self.nbytes:
             return [slice(0, rows)]
-        count = math.ceil(self.nbytes / (block_bytes or _BLOCK_BYTES))
+        count = math.ceil(self.nbytes / _BLOCK_BYTES)
         step = math.ceil(rows / count)
         return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
@@ -105,50 +104,6 @@ class Tensor:
 
 
 Tensors = Mapping[str, Tensor]
-
-
-def mapped(path: Path, offset: int, shape: Sequence[int], dtype: DTypeLike) -> Tensor:
-    """Return the row-major tensor at `offset` in a file. Each `read` maps it anew, so its pages go with the array."""
-    count, dtype = math.prod(shape), np.dtype(dtype)
-    row_bytes = math.prod(shape[1:]) * dtype.itemsize
-
-    def changed(error: Exception) -> InputError:
-        return InputError(f"{path} was moved or changed after it was opened ({error}); load it again")
-
-    def read() -> np.ndarray:
-        if not count:
-            return np.empty(shape, dtype)
-        skip = offset % mmap.ALLOCATIONGRANULARITY
-        try:
-            with path.open("rb") as file:
-                size = skip + count * dtype.itemsize
-                pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=offset - skip)
-        except (OSError, ValueError) as error:
-            raise changed(error) from error
-        return np.frombuffer(pages, dtype, count, skip).reshape(shape)
-
-    def read_rows(rows: slice) -> np.ndarray:
-        return read()[rows]  # only pages that are touched are fetched
-
-    def read_into(rows: slice, out: np.ndarray) -> None:
-        try:
-            read_bytes_into(path, offset + rows.start * row_bytes, out)
-        except (OSError, EOFError) as error:
-            raise changed(error) from error
-
-    return Tensor(tuple(shape), dtype, read, str(path), read_rows=read_rows, read_into=read_into)
-
-
-def read_bytes_into(path: Path, offset: int, out: np.ndarray) -> None:
-    """Fill a contiguous array with a file's bytes from `offset` on."""
-    unfilled = out.reshape(-1).view(np.uint8).data
-    with path.open("rb", buffering=0) as file:
-        file.seek(offset)
-        while unfilled:
-            count = file.readinto(unfilled)
-            if not count:
-                raise EOFError("it ends too soon")
-            unfilled = unfilled[count:]
 
 
 @functools.cache

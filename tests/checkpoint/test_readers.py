@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import struct
 import zipfile
 
 import numpy as np
@@ -119,6 +120,32 @@ def test_a_pytorch_file_that_is_cut_off_or_overreaches(tmp_path):
             short.writestr(name, whole.read(name)[: 40 if name.endswith("data/0") else None])
     with pytest.raises(InputError, match="shape of w reaches outside"):
         read_tensors(tmp_path / "short.pth")
+
+
+@pytest.mark.parametrize("extra", [1, 2**8])
+def test_a_zip_header_that_shifts_its_values_is_refused_when_they_are_read(tmp_path, extra):
+    write_pth(tmp_path / "a.pth", {name: Tensor.of(np.arange(99.0)) for name in "ab"})
+    with zipfile.ZipFile(tmp_path / "a.pth") as archive:
+        place = archive.getinfo("archive/data/0").header_offset + 28  # of the padding's length
+    content = bytearray((tmp_path / "a.pth").read_bytes())
+    struct.pack_into("<H", content, place, struct.unpack_from("<H", content, place)[0] + extra)
+    (tmp_path / "a.pth").write_bytes(content)
+    tensors = read_tensors(tmp_path / "a.pth")
+    np.testing.assert_array_equal(tensors["b"].read(), np.arange(99.0))
+    with pytest.raises(InputError, match=r"a\.pth is damaged: an entry reaches outside"):
+        tensors["a"].read()
+
+
+def test_a_pytorch_file_that_was_zipped_again_in_another_order(tmp_path):
+    values = torch.arange(60.0).reshape(6, 10)
+    state = {"whole": values, "rows": values[2:5], "turned": values.T, "other": values.double()}
+    torch.save(state, tmp_path / "a.pth")
+    with zipfile.ZipFile(tmp_path / "a.pth") as first, zipfile.ZipFile(tmp_path / "b.pth", "w") as second:
+        for name in reversed(first.namelist()):
+            second.writestr(name, first.read(name))
+    for name, tensor in read_tensors(tmp_path / "b.pth").items():
+        np.testing.assert_array_equal(tensor.read(), state[name])
+        np.testing.assert_array_equal((tensor.read_in_bulk or tensor.read_rows)(slice(1, 3)), state[name][1:3])
 
 
 def test_a_file_that_changes_after_it_was_opened(tmp_path):

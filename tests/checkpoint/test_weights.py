@@ -13,10 +13,12 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxcp
 from jaxcp import InputError
 from jaxcp.checkpoint import (
+    KeyTable,
     Repo,
     Store,
     Stored,
@@ -34,6 +36,7 @@ from jaxcp.checkpoint import (
     write_store,
 )
 from jaxcp.checkpoint.tensor import is_finite
+from jaxcp.nn import Linear
 from tests import loras, toy
 from tests.support import compiles, mesh_of
 
@@ -55,7 +58,7 @@ def written(path, arrays):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    """The loader's blocks then straddle the store's chunks."""
+    """The loader's blocks then do not divide the store's chunks."""
     monkeypatch.setattr("jaxcp.checkpoint.tensor._BLOCK_BYTES", 300)
     monkeypatch.setattr("jaxcp.checkpoint.copies._BLOCK_BYTES", 200)
 
@@ -81,10 +84,25 @@ def test_every_format_loads_bit_for_bit_by_blocks(tmp_path, monkeypatch, small_b
 
 def test_a_stores_chunks_are_read_without_tensorstore(tmp_path, monkeypatch, small_blocks):
     values = np.arange(37 * 11, dtype=np.float32).reshape(37, 11)
-    tensor, out = written(tmp_path / "store", {"w": values})["w"], np.empty((30, 11), np.float32)
+    tensor = written(tmp_path / "store", {"w": values})["w"]
     monkeypatch.setattr(orbax, "_array", None)
-    tensor.read_into(slice(5, 35), out)
-    np.testing.assert_array_equal(out, values[5:35])
+    for block in tensor.blocks():
+        for rows in block, slice(block.start + 1, block.stop):
+            np.testing.assert_array_equal(tensor.read_in_bulk(rows), values[rows])
+
+
+def test_a_layer_under_two_names_is_read_once_and_fills_both():
+    class Tied(nnx.Module):
+        def __init__(self, rngs):
+            self.last = Linear(2, 3, dtype=np.float32, rngs=rngs)
+            self.blocks = nnx.List([self.last])
+
+    like = nnx.eval_shape(lambda: Tied(nnx.Rngs(0)))
+    weight = np.arange(6, dtype=np.float32).reshape(3, 2)
+    tensors = toy.lazy({"blocks.0.weight": weight, "blocks.0.bias": weight[:, 0]})
+    loaded = load_weights(like, KeyTable.of(like), tensors)
+    np.testing.assert_array_equal(loaded.last.weight[...], weight)
+    np.testing.assert_array_equal(loaded.blocks[0].weight[...], weight)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
@@ -113,7 +131,7 @@ def test_bad_values_and_vanished_bytes_are_named_and_leave_no_thread(tmp_path, s
 
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_host_memory_is_the_cpus_own_weights_or_a_few_layers(monkeypatch, on_gpu):
-    layer, arguments = 2**18, toy.wide_stack(lambda rows, out: out.fill(1))
+    layer, arguments = 2**18, toy.wide_stack(lambda rows: np.broadcast_to(np.float32(1), (256, 256))[rows])
     if on_gpu:
         load_as_on_a_gpu(monkeypatch, layer)
     with compiles() as names:
@@ -160,15 +178,15 @@ def test_two_threads_load_at_once_onto_their_own_meshes(tmp_path, capsys):
 
 
 SLOW_LOAD = """
-import signal, sys, threading, time
+import numpy, signal, sys, threading, time
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
 from jaxcp.checkpoint import copies, load_weights
 from tests.toy import wide_stack
 
-def read_slowly(rows, out):
+def read_slowly(rows):
     print(flush=True)
     time.sleep(0.2)
-    out.fill(0)
+    return numpy.zeros(256)
 
 copies._BLOCK_BYTES, copies._MOST_PENDING = 1, 8  # 4,096 blocks, which would take minutes
 load = lambda: load_weights(*wide_stack(read_slowly), label="load")
@@ -213,7 +231,7 @@ def test_the_promised_shapes_and_bytes_are_those_that_are_loaded(tmp_path, layou
     arrays = {name: x.astype(ml_dtypes.float8_e4m3fn) if "attn" in name else x for name, x in toy.arrays().items()}
     tensors, mesh = written(tmp_path / "a.safetensors", arrays), layout and mesh_of(layout)
     lora = read_lora(loras.save(tmp_path / "lora", loras.make()[0]), [TABLE]) if with_lora else ()
-    unread = {name: dataclasses.replace(x, read=None, read_rows=None, read_into=None) for name, x in tensors.items()}
+    unread = {name: dataclasses.replace(x, read=None, read_rows=None, read_in_bulk=None) for name, x in tensors.items()}
     promised = loaded_shapes(model(), TABLE, unread, mesh, lora=lora, **options)
     loaded = load_weights(model(), TABLE, tensors, mesh, lora=lora, **options)
     assert jax.tree.structure(promised) == jax.tree.structure(loaded)

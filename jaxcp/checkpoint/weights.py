@@ -5,8 +5,8 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar, cast
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -14,7 +14,6 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import PyTree
 
-from jaxcp.aliases import ModulePath
 from jaxcp.checkpoint.keys import Key, KeyTable
 from jaxcp.checkpoint.lora import Lora
 from jaxcp.checkpoint.parameters import ColumnShards, Dense, Expanded, Form, Parameter, Quantised, Weight
@@ -78,13 +77,13 @@ def load_weights(
     table.check(tensors)
     steps = _plan(model, table, tensors, mesh, lora, keep_quantised, fp8, shard, offload, staged)
     uploads = [array for step in steps for array in step.form.uploads]
-    weights = []
+    filled = {}
     with _using(mesh), contextlib.closing(upload(uploads)) as arrays:
         for step in progress(steps, label) if label else steps:
             weight = step.form.build([next(arrays) for _ in step.form.uploads])
             weight = jax.block_until_ready(_shard_and_round(step, weight))
-            weights.append(to_host(weight) if step.offload else weight)
-    return _with_weights(model, steps, weights)
+            filled[id(step.variable)] = _holder(step, weight)
+    return _with_weights(model, filled)
 
 
 def loaded_shapes(
@@ -111,14 +110,14 @@ def loaded_shapes(
         spec = x.sharding.spec if isinstance(x.sharding, NamedSharding) else jax.P()
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=None if mesh is None else NamedSharding(mesh, spec))
 
-    weights = []
+    filled = {}
     with _using(mesh):
         for step in steps:
             weight = step.form.abstract()
             if step.shard or step.fp8:
                 weight = jax.tree.map(on_mesh, jax.eval_shape(functools.partial(_shard_and_round, step), weight))
-            weights.append(to_host(weight) if step.offload else weight)
-    return _with_weights(model, steps, weights)
+            filled[id(step.variable)] = _holder(step, weight)
+    return _with_weights(model, filled)
 
 
 def loaded_bytes(
@@ -148,7 +147,7 @@ def loaded_bytes(
 
 def export_weights(model: nnx.Module, table: KeyTable) -> dict[str, Tensor]:
     """Return the model's weights as the checkpoint of `table` names and shapes them. Each is fetched when read."""
-    nodes = _nodes(model)
+    nodes = dict(nnx.iter_graph(model))
     if any(isinstance(node, QuantisedWeight) for node in nodes.values()):
         raise InputError("the model's weights are quantised; load it without keep_quantised to export them")
     params = {path: node.get_value() for path, node in nodes.items() if isinstance(node, nnx.Param)}
@@ -179,20 +178,20 @@ def _plan(
     if tensors is None:
         tensors = {key.name: Tensor.of(np.broadcast_to(np.float32(0), key.shape)) for key in table.keys}
     shard = shard and mesh is not None
-    nodes = _nodes(model)
+    linear_weights = {id(node.weight) for node in _leaves(model, Linear).values() if isinstance(node, Linear)}
     steps = []
-    for path, variable in nodes.items():
+    for path, variable in _leaves(model).items():
         if not isinstance(variable, nnx.Param):
             continue
         if path not in keys:
-            raise ValueError(f"the key table has no tensor for {'.'.join(map(str, path))}")
+            raise ValueError(f"the key table has no tensor for {path}")
         value = variable.get_value()
         is_stack = keys[path][0].layer is not None
         spec = jax.P(STAGE) if staged and is_stack else jax.P()
         sharding = None if mesh is None else NamedSharding(mesh, spec)
         like = jax.ShapeDtypeStruct(value.shape, value.dtype)
         param = Parameter(like, keys[path], tensors, changes.get(path, ()), sharding)
-        is_linear = path[-1] == "weight" and isinstance(nodes[path[:-1]], Linear)
+        is_linear = id(variable) in linear_weights
         form = _choose_form(param, is_linear, keep_quantised, shard, has_lora=bool(lora))
         is_quantised = isinstance(form, Quantised)
         is_sharded = shard and (is_stack or not is_quantised)
@@ -212,14 +211,21 @@ def _choose_form(param: Parameter, is_linear: bool, keep_quantised: bool, shard:
     return ColumnShards(param) if shard and is_matrix else Dense(param, for_training=shard)
 
 
-def _nodes(model: nnx.Module) -> dict[ModulePath, PyTree]:
-    return {cast(ModulePath, path): node for path, node in nnx.iter_graph(model)}
+def _leaves(model: nnx.Module, *kinds: type) -> dict[str, PyTree]:
+    """Find the model's variables, and its modules of these kinds, by their first dotted path.
+
+    JAX walks a model several times faster than Flax does, and the disk waits for this.
+    """
+    found: dict[int, tuple[str, PyTree]] = {}
+    for path, leaf in jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, (nnx.Variable, *kinds))):
+        found.setdefault(id(leaf), (jax.tree_util.keystr(path, simple=True, separator="."), leaf))
+    return dict(found.values())
 
 
-def _by_param(items: Iterable[Item], key_of: Callable[[Item], Key]) -> dict[ModulePath, list[Item]]:
+def _by_param(items: Iterable[Item], key_of: Callable[[Item], Key]) -> dict[str, list[Item]]:
     groups = defaultdict(list)
     for item in items:
-        groups[key_of(item).param].append(item)
+        groups[".".join(map(str, key_of(item).param))].append(item)
     return dict(groups)
 
 
@@ -239,22 +245,25 @@ def _shard_and_round(step: _Step, weight: Weight) -> Weight:
     return dataclasses.replace(rounded, codes=ShardedWeight(rounded.codes, weight.length, rounded.codes.dtype))
 
 
-def _with_weights(model: Model, steps: Sequence[_Step], weights: Sequence[Weight]) -> Model:
-    """Return a copy of the abstract model that holds `weights`.
+def _holder(step: _Step, weight: Weight) -> nnx.Variable | QuantisedWeight:
+    """Return what takes the place of the abstract parameter. A quantised weight needs no `Param` around it."""
+    weight = to_host(weight) if step.offload else weight
+    if isinstance(weight, QuantisedWeight):
+        return weight
+    variable = step.variable.copy()
+    variable.set_value(weight)
+    return variable
+
+
+def _with_weights(model: Model, filled: Mapping[int, nnx.Variable | QuantisedWeight]) -> Model:
+    """Return a copy of the abstract model. `filled` holds its new parameters, by the `id` of the abstract ones.
 
     It is built as a pytree. Flax's graph functions leave reference cycles, which would keep a dropped model's weights.
     """
-    by_variable = {id(step.variable): weight for step, weight in zip(steps, weights, strict=True)}
 
     def fill(leaf: PyTree) -> PyTree:
-        weight = by_variable.get(id(leaf))
-        if isinstance(weight, QuantisedWeight):  # it takes the place of the whole `Param`
-            return weight
-        if not isinstance(leaf, nnx.Variable):
-            return leaf
-        variable = leaf.copy()
-        if weight is not None:
-            variable.set_value(weight)
-        return variable
+        if id(leaf) in filled:
+            return filled[id(leaf)]
+        return leaf.copy() if isinstance(leaf, nnx.Variable) else leaf
 
     return jax.tree.map(fill, model, is_leaf=lambda node: isinstance(node, nnx.Variable))

@@ -144,18 +144,19 @@ class Jobs:
             if not self._changed.wait_for(self._unfinished, timeout):
                 return None
             job = self._unfinished()[0]
-            job.record.status = "in_progress"
-            job.record.starts += 1
+            # One assignment, since a signal may stop the server between any two statements.
+            job.record = job.record.model_copy(update={"status": "in_progress", "starts": job.record.starts + 1})
             self._save(job)
             return job
 
-    def put_back(self, job: Job) -> None:
-        """Return a job to the queue, as the server is asked to stop."""
+    def put_back(self) -> None:
+        """Return the running job to the queue, as the server is asked to stop."""
         with self._changed:
-            if not job.is_finished:
-                job.record.status = "queued"
-                job.record.starts -= 1
-                self._save(job)
+            for job in self._jobs.values():
+                if job.record.status == "in_progress":
+                    job.record.status = "queued"
+                    job.record.starts -= 1
+                    self._save(job)
 
     def has_room_for(self, job: Job) -> bool:
         """Say whether a running job's files could fit. No finished job is removed for one that may yet fail."""

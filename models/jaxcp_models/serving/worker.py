@@ -45,12 +45,12 @@ def work(pipe: Pipeline, jobs: Jobs | None) -> NoReturn:
     """Make each job's video. Only the first host has `jobs`."""
     shapes: set[str] = set()
     while True:
-        job = jobs.start_next(_IDLE_SECONDS) if jobs else None
         try:
+            job = jobs.start_next(_IDLE_SECONDS) if jobs else None
             _Turn(pipe, jobs, job, shapes).take()
         except Stopped:
-            if jobs and job:
-                jobs.put_back(job)
+            if jobs:
+                jobs.put_back()
             raise
         if len(shapes) > _MOST_SHAPES:
             jax.clear_caches()

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -77,13 +77,13 @@ def load_weights(
     table.check(tensors)
     steps = _plan(model, table, tensors, mesh, lora, keep_quantised, fp8, shard, offload, staged)
     uploads = [array for step in steps for array in step.form.uploads]
-    filled = {}
+    weights = []
     with _using(mesh), contextlib.closing(upload(uploads)) as arrays:
         for step in progress(steps, label) if label else steps:
             weight = step.form.build([next(arrays) for _ in step.form.uploads])
             weight = jax.block_until_ready(_shard_and_round(step, weight))
-            filled[id(step.variable)] = _holder(step, weight)
-    return _with_weights(model, filled)
+            weights.append(to_host(weight) if step.offload else weight)
+    return _with_weights(model, steps, weights)
 
 
 def loaded_shapes(
@@ -110,14 +110,14 @@ def loaded_shapes(
         spec = x.sharding.spec if isinstance(x.sharding, NamedSharding) else jax.P()
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=None if mesh is None else NamedSharding(mesh, spec))
 
-    filled = {}
+    weights = []
     with _using(mesh):
         for step in steps:
             weight = step.form.abstract()
             if step.shard or step.fp8:
                 weight = jax.tree.map(on_mesh, jax.eval_shape(functools.partial(_shard_and_round, step), weight))
-            filled[id(step.variable)] = _holder(step, weight)
-    return _with_weights(model, filled)
+            weights.append(to_host(weight) if step.offload else weight)
+    return _with_weights(model, steps, weights)
 
 
 def loaded_bytes(
@@ -178,11 +178,10 @@ def _plan(
     if tensors is None:
         tensors = {key.name: Tensor.of(np.broadcast_to(np.float32(0), key.shape)) for key in table.keys}
     shard = shard and mesh is not None
-    linear_weights = {id(node.weight) for node in _leaves(model, Linear).values() if isinstance(node, Linear)}
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Linear | nnx.Variable))
+    linear_weights = {id(node.weight) for node in nodes if isinstance(node, Linear)}
     steps = []
-    for path, variable in _leaves(model).items():
-        if not isinstance(variable, nnx.Param):
-            continue
+    for path, variable in _params(model).items():
         if path not in keys:
             raise ValueError(f"the key table has no tensor for {path}")
         value = variable.get_value()
@@ -211,14 +210,15 @@ def _choose_form(param: Parameter, is_linear: bool, keep_quantised: bool, shard:
     return ColumnShards(param) if shard and is_matrix else Dense(param, for_training=shard)
 
 
-def _leaves(model: nnx.Module, *kinds: type) -> dict[str, PyTree]:
-    """Find the model's variables, and its modules of these kinds, by their first dotted path.
+def _params(model: nnx.Module) -> dict[str, nnx.Param]:
+    """Find the model's parameters, each under its first dotted path.
 
     JAX walks a model several times faster than Flax does, and the disk waits for this.
     """
-    found: dict[int, tuple[str, PyTree]] = {}
-    for path, leaf in jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, (nnx.Variable, *kinds))):
-        found.setdefault(id(leaf), (jax.tree_util.keystr(path, simple=True, separator="."), leaf))
+    found: dict[int, tuple[str, nnx.Param]] = {}
+    for path, leaf in jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, nnx.Variable)):
+        if isinstance(leaf, nnx.Param):
+            found.setdefault(id(leaf), (jax.tree_util.keystr(path, simple=True, separator="."), leaf))
     return dict(found.values())
 
 
@@ -245,25 +245,22 @@ def _shard_and_round(step: _Step, weight: Weight) -> Weight:
     return dataclasses.replace(rounded, codes=ShardedWeight(rounded.codes, weight.length, rounded.codes.dtype))
 
 
-def _holder(step: _Step, weight: Weight) -> nnx.Variable | QuantisedWeight:
-    """Return what takes the place of the abstract parameter. A quantised weight needs no `Param` around it."""
-    weight = to_host(weight) if step.offload else weight
-    if isinstance(weight, QuantisedWeight):
-        return weight
-    variable = step.variable.copy()
-    variable.set_value(weight)
-    return variable
-
-
-def _with_weights(model: Model, filled: Mapping[int, nnx.Variable | QuantisedWeight]) -> Model:
-    """Return a copy of the abstract model. `filled` holds its new parameters, by the `id` of the abstract ones.
+def _with_weights(model: Model, steps: Sequence[_Step], weights: Sequence[Weight]) -> Model:
+    """Return a copy of the abstract model that holds `weights`.
 
     It is built as a pytree. Flax's graph functions leave reference cycles, which would keep a dropped model's weights.
     """
+    by_variable = {id(step.variable): weight for step, weight in zip(steps, weights, strict=True)}
 
     def fill(leaf: PyTree) -> PyTree:
-        if id(leaf) in filled:
-            return filled[id(leaf)]
-        return leaf.copy() if isinstance(leaf, nnx.Variable) else leaf
+        weight = by_variable.get(id(leaf))
+        if isinstance(weight, QuantisedWeight):  # it takes the place of the whole `Param`
+            return weight
+        if not isinstance(leaf, nnx.Variable):
+            return leaf
+        variable = leaf.copy()
+        if weight is not None:
+            variable.set_value(weight)
+        return variable
 
     return jax.tree.map(fill, model, is_leaf=lambda node: isinstance(node, nnx.Variable))

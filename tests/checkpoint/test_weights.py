@@ -103,6 +103,7 @@ def test_a_layer_under_two_names_is_read_once_and_fills_both():
     loaded = load_weights(like, KeyTable.of(like), tensors)
     np.testing.assert_array_equal(loaded.last.weight[...], weight)
     np.testing.assert_array_equal(loaded.blocks[0].weight[...], weight)
+    assert loaded.last.weight is not loaded.blocks[0].weight
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])

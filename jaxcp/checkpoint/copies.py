@@ -10,11 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int, Shaped
 
+from jaxcp.checkpoint.extents import Extent, prefetch
 from jaxcp.checkpoint.tensor import Tensor, is_finite, is_float, not_finite
 
-_THREADS = min(8, max(4, os.cpu_count() or 1))  # at least 4, to keep a disk's queue full
+_THREADS = min(8, max(2, os.cpu_count() or 1))
 _BLOCK_BYTES = 2**23  # small enough to be in the processor's cache still when it is checked
 _MOST_PENDING = 256  # blocks, however small
+_PREFETCH_THREADS = 2
+_PREFETCH_BYTES = 2**25  # at a time on each thread
 
 
 class Source(NamedTuple):
@@ -31,6 +34,27 @@ class Copy(NamedTuple):
     run: Callable[[], None]
     nbytes: int
     any_thread: bool  # else the tensor may come from a device, under the calling thread's mesh
+    locate: Callable[[], Extent | None] | None = None  # finds what it will read
+
+
+class _Prefetcher:
+    """Keeps the disk reading for the copies that wait their turn. Left to them, it would idle while they compute."""
+
+    def __init__(self) -> None:
+        self.pool = ThreadPoolExecutor(_PREFETCH_THREADS, "jaxcp-prefetch")
+        self._locators: list[Callable[[], Extent | None]] = []
+        self._nbytes = 0
+
+    def add(self, copy: Copy) -> None:
+        """Have the copy's bytes read, once enough have gathered. If that fails, the copy itself says why."""
+        if copy.locate is None:
+            return
+        self._locators.append(copy.locate)
+        self._nbytes += copy.nbytes
+        if self._nbytes >= _PREFETCH_BYTES:
+            extents = (locate() for locate in self._locators)
+            _submit(self.pool, partial(prefetch, filter(None, extents)))
+            self._locators, self._nbytes = [], 0
 
 
 def copies_of(source: Source, matrix: Shaped[np.ndarray, "rows width"], columns: slice | None) -> Iterator[Copy]:
@@ -45,7 +69,8 @@ def copies_of(source: Source, matrix: Shaped[np.ndarray, "rows width"], columns:
         return
     for block in _small_blocks(tensor):
         nbytes = tensor.nbytes // count * (block.stop - block.start)
-        yield Copy(partial(_copy_block, source, block, matrix, columns), nbytes, any_thread)
+        locate = partial(tensor.locate, block) if tensor.locate else None
+        yield Copy(partial(_copy_block, source, block, matrix, columns), nbytes, any_thread, locate)
 
 
 def fill_ahead(
@@ -64,12 +89,13 @@ def fill_ahead(
             future.result()
             pending_bytes -= nbytes
 
-    pool = ThreadPoolExecutor(_THREADS, "jaxcp-load")
+    pool, prefetcher = ThreadPoolExecutor(_THREADS, "jaxcp-load"), _Prefetcher()
     try:
         for array, copies in arrays:
             for copy in copies:
                 while pending and (pending_bytes + copy.nbytes > ahead_bytes or len(pending) > _MOST_PENDING):
                     yield from finish_oldest()
+                prefetcher.add(copy)
                 pending.append((_start(pool, copy), copy.nbytes))
                 pending_bytes += copy.nbytes
             pending.append(array)
@@ -77,6 +103,7 @@ def fill_ahead(
             yield from finish_oldest()
     finally:
         pool.shutdown(cancel_futures=True)  # so an error or an interrupt waits for one block a thread at most
+        prefetcher.pool.shutdown(cancel_futures=True)
 
 
 def _small_blocks(tensor: Tensor) -> Iterator[slice]:
@@ -93,8 +120,12 @@ def _start(pool: ThreadPoolExecutor, copy: Copy) -> Future[None]:
         done: Future[None] = Future()
         done.set_result(None)
         return done
+    return _submit(pool, copy.run)
+
+
+def _submit(pool: ThreadPoolExecutor, run: Callable[[], None]) -> Future[None]:
     try:
-        return pool.submit(copy.run)
+        return pool.submit(run)
     except RuntimeError as error:
         if "shutdown" in str(error):  # the main thread has ended, so a load in the background ends too, quietly
             raise SystemExit from None
@@ -107,10 +138,18 @@ def _copy_whole(source: Source, matrix: np.ndarray, columns: slice | None) -> No
 
 
 def _copy_block(source: Source, block: slice, matrix: np.ndarray, columns: slice | None) -> None:
-    read = source.tensor.read_in_bulk or source.tensor.read_rows
-    assert read is not None
+    tensor = source.tensor
     rows = block if source.rows is None else _as_slice(source.rows[block])
-    _store(source, read(block), matrix, rows, columns)
+    if tensor.read_into is None:
+        assert tensor.read_rows is not None
+        _store(source, tensor.read_rows(block), matrix, rows, columns)
+    elif isinstance(rows, slice) and columns is None and tensor.dtype == matrix.dtype:
+        tensor.read_into(block, matrix[rows])
+        _check(source, matrix[rows])
+    else:
+        values = np.empty((block.stop - block.start, *tensor.shape[1:]), tensor.dtype)
+        tensor.read_into(block, values)
+        _store(source, values, matrix, rows, columns)
 
 
 def _as_slice(rows: np.ndarray) -> slice | np.ndarray:

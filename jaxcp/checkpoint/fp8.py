@@ -42,12 +42,13 @@ def _is_fp8(tensor: Tensor) -> bool:
 def _with_packed(tensor: Tensor, weight: Tensor, scale: Tensor | None = None) -> Tensor:
     """Attach to `tensor` the raw bytes of the fp8 `weight` that it comes from, for a device to expand itself."""
     codes = Tensor(weight.shape, np.dtype(np.uint8), lambda: weight.read().view(np.uint8), weight.file)
-    read_rows, read_in_bulk = weight.read_rows, weight.read_in_bulk
-    if read_rows and read_in_bulk:
+    read_rows, read_into = weight.read_rows, weight.read_into
+    if read_rows and read_into:
         codes = dataclasses.replace(
             codes,
             read_rows=lambda rows: read_rows(rows).view(np.uint8),
-            read_in_bulk=lambda rows: read_in_bulk(rows).view(np.uint8),
+            read_into=lambda rows, out: read_into(rows, out.view(weight.dtype)),
+            locate=weight.locate,
         )
     return dataclasses.replace(tensor, packed=Packed(weight.dtype.name, codes, scale))
 

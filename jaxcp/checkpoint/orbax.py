@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing, suppress
+from io import FileIO
 from pathlib import Path
 from types import EllipsisType
 from typing import TYPE_CHECKING
@@ -16,7 +17,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxcp.aliases import JsonObject, Shape
-from jaxcp.checkpoint.mapped import Extent
+from jaxcp.checkpoint.extents import Extent, read_bytes_into
 from jaxcp.checkpoint.stream import flushing, read_blocks
 from jaxcp.checkpoint.tensor import Tensor, Tensors, damaged, one_line
 from jaxcp.messages import InputError
@@ -49,18 +50,24 @@ class _Reader:
         except ValueError as error:
             raise damaged(self.folder, f"{name} cannot be read ({one_line(error)[:100]})") from error
 
-    def read_in_bulk(self, name: str, rows: slice) -> np.ndarray:
-        """Map rows of one chunk straight from the database's files. TensorStore would copy them twice on the way."""
+    def read_into(self, name: str, rows: slice, out: np.ndarray) -> None:
+        """Read rows of one chunk straight from the database's files. TensorStore would copy them twice on the way."""
         with suppress(OSError, ValueError):  # TensorStore then says what is wrong
-            if name not in self._chunks:
-                self._chunks[name] = self._raw_chunks(name)
-            if chunks := self._chunks[name]:
-                shape, dtype = self.table[name]
-                row_bytes = math.prod(shape[1:]) * dtype.itemsize
-                index, first = divmod(rows.start, chunks[0].size // row_bytes)
-                chunk = chunks[index].map(in_bulk=True).view(dtype).reshape(-1, *shape[1:])
-                return chunk[first : first + rows.stop - rows.start]
-        return self.read(name, rows)
+            if extent := self.locate(name, rows):
+                _read_extent(extent, out)
+                return
+        out[...] = self.read(name, rows).reshape(out.shape)
+
+    def locate(self, name: str, rows: slice) -> Extent | None:
+        """Find rows of one chunk in the database's files, if they lie there as they are."""
+        if name not in self._chunks:
+            self._chunks[name] = self._raw_chunks(name)
+        if not (chunks := self._chunks[name]):
+            return None
+        shape, dtype = self.table[name]
+        row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        index, start = divmod(rows.start * row_bytes, chunks[0].size)
+        return Extent(chunks[index].file, chunks[index].offset + start, (rows.stop - rows.start) * row_bytes)
 
     def _open(self, name: str) -> "TensorStore":
         shape, dtype = self.table[name]
@@ -73,8 +80,10 @@ class _Reader:
         header = extents.get(f"{name}/zarr.json")
         if header is None or header.size > _LONGEST_METADATA:
             return []
+        text = np.empty(header.size, np.uint8)
+        _read_extent(header, text)
         tensor = Tensor(*self.table[name], functools.partial(self.read, name))
-        if header.map(in_bulk=True).tobytes() != json.dumps(_metadata(tensor)).encode():
+        if text.tobytes() != json.dumps(_metadata(tensor)).encode():
             return []
         blocks, other_axes = tensor.blocks(), "/0" * (len(tensor.shape) - 1)
         chunks = [extents.get(f"{name}/c/{index}{other_axes}") for index in range(len(blocks))]
@@ -87,9 +96,15 @@ def read_orbax(folder: Path, table: Mapping[str, tuple[Shape, np.dtype]]) -> dic
     """Return the tensors that have these names, shapes and dtypes. Nothing is opened until one is read."""
     reader, tensors = _Reader(folder, table), {}
     for name, (shape, dtype) in table.items():
-        read, read_in_bulk = functools.partial(reader.read, name), functools.partial(reader.read_in_bulk, name)
-        tensors[name] = Tensor(shape, dtype, read, str(folder), read_rows=read, read_in_bulk=read_in_bulk)
+        read, read_into = functools.partial(reader.read, name), functools.partial(reader.read_into, name)
+        locate = functools.partial(reader.locate, name)
+        tensors[name] = Tensor(shape, dtype, read, str(folder), read_rows=read, read_into=read_into, locate=locate)
     return tensors
+
+
+def _read_extent(extent: Extent, out: np.ndarray) -> None:
+    with FileIO(extent.file) as file:
+        read_bytes_into(file, extent.offset, out)
 
 
 def _find_extents(address: str) -> dict[str, Extent]:

@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcp.checkpoint.mapped import Bytes, Extent, mapped_within
+from jaxcp.checkpoint.extents import Extent, read_bytes_into
+from jaxcp.checkpoint.mapped import mapped
 from jaxcp.checkpoint.safetensors import DTYPES
 from jaxcp.checkpoint.stream import as_bytes, flushing, read_blocks
 from jaxcp.checkpoint.tensor import Tensor, Tensors, are_sizes, cut_off, damaged, one_line
@@ -52,22 +53,19 @@ class _Storage(NamedTuple):
     size: int
     has_header: bool
 
-    def find_start(self, data: Bytes) -> int:
-        """Return where the storage starts in its extent's bytes.
+    def header_size(self, file: io.FileIO) -> int:
+        """Count the bytes of the extent that come before the storage.
 
         This waits until the values are read. The headers lie all over the file, so each would cost a seek.
         """
         if not self.has_header:
             return 0
-        start = _ZIP_HEADER + sum(struct.unpack_from("<HH", data.data, _ZIP_HEADER - 4))
-        if start + self.size > len(data):
+        lengths = np.empty(2, "<u2")
+        read_bytes_into(file, self.extent.offset + _ZIP_HEADER - lengths.nbytes, lengths)
+        size = _ZIP_HEADER + sum(lengths.tolist())
+        if size + self.size > self.extent.size:
             raise damaged(self.extent.file, "an entry reaches outside its place in the file")
-        return start
-
-    def read(self) -> bytes:
-        """Return a copy of the storage."""
-        data = self.extent.map()
-        return data[self.find_start(data) :][: self.size].tobytes()
+        return size
 
 
 class _View(NamedTuple):
@@ -254,7 +252,7 @@ def _read_zip(path: Path, data: mmap.mmap) -> tuple[object, dict[str, _Storage]]
     """Read the format of PyTorch 1.6 and later: an uncompressed zip of one pickle and the storages."""
     if not zipfile.is_zipfile(path):  # the table of contents comes last
         raise cut_off(path)
-    storages = {}
+    storages, records = {}, {}
     with zipfile.ZipFile(path) as archive:
         starts = {entry.header_offset for entry in archive.infolist()}
         ends = dict(itertools.pairwise(sorted({*starts, len(data)})))
@@ -268,13 +266,13 @@ def _read_zip(path: Path, data: mmap.mmap) -> tuple[object, dict[str, _Storage]]
             if start < 0 or least_end > ends[start]:
                 raise damaged(path, "an entry reaches outside its place in the file")
             name = entry.filename.partition("/")[2]
-            if name == "data.pkl":
-                archive.read(entry)  # checks its CRC
+            if name in ("data.pkl", "byteorder"):
+                records[name] = archive.read(entry)
             extent = Extent(path, start, ends[start] - start)
             storages[name.removeprefix("data/")] = _Storage(extent, entry.file_size, has_header=True)
-    if "byteorder" in storages and storages["byteorder"].read().startswith(b"b"):
+    if records.get("byteorder", b"").startswith(b"b"):
         raise InputError(f"{path} was written on a big-endian machine; use a safetensors copy")
-    return _unpickle(path, io.BytesIO(storages["data.pkl"].read()))[0], storages
+    return _unpickle(path, io.BytesIO(records["data.pkl"]))[0], storages
 
 
 def _read_legacy(path: Path, data: mmap.mmap) -> tuple[object, dict[str, _Storage]]:
@@ -302,13 +300,11 @@ def _tensor(path: Path, name: str, view: _View, storages: dict[str, _Storage]) -
     if max(count, view.offset + reach) * dtype.itemsize > storage.size:
         raise damaged(path, f"the shape of {name} reaches outside its place in the file")
 
-    def find_start(data: Bytes) -> int:
-        return storage.find_start(data) + view.offset * dtype.itemsize
-
+    offset = storage.extent.offset + view.offset * dtype.itemsize
     axes = zip(view.shape, view.strides, _row_major(view.shape), strict=True)
     if all(length == 1 or step == contiguous for length, step, contiguous in axes):
-        return mapped_within(storage.extent, find_start, view.shape, dtype)
-    flat = mapped_within(storage.extent, find_start, [reach], dtype)
+        return mapped(path, offset, view.shape, dtype, storage.header_size)
+    flat = mapped(path, offset, [reach], dtype, storage.header_size)
     strides = [step * dtype.itemsize for step in view.strides]
 
     def read() -> np.ndarray:

@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxcp.aliases import Shape
+from jaxcp.checkpoint.extents import Extent
 from jaxcp.messages import InputError
 
 _BLOCK_BYTES = 2**24
@@ -29,8 +30,9 @@ class Packed(NamedTuple):
 class Tensor:
     """A tensor's shape and dtype, and the functions that read its values.
 
-    `read_rows` and `read_in_bulk` are optional. They read a slice of the first axis, and any thread may call them.
-    `read_in_bulk` is quicker for a caller that wants most of the file. Its slice lies within one of `blocks`.
+    `read_rows`, `read_into` and `locate` are optional. They take a slice of the first axis, and any thread may call
+    them. `read_into(rows, out)` fills a contiguous array, and `locate(rows)` says roughly where the rows lie on disk,
+    so that they can be read ahead. For those two, the slice lies within one of `blocks`.
     """
 
     shape: Shape
@@ -39,7 +41,8 @@ class Tensor:
     file: str = "the checkpoint"
     packed: Packed | None = None
     read_rows: Callable[[slice], np.ndarray] | None = None
-    read_in_bulk: Callable[[slice], np.ndarray] | None = None
+    read_into: Callable[[slice, np.ndarray], None] | None = None
+    locate: Callable[[slice], Extent | None] | None = None
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Tensor":

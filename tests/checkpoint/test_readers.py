@@ -145,7 +145,10 @@ def test_a_pytorch_file_that_was_zipped_again_in_another_order(tmp_path):
             second.writestr(name, first.read(name))
     for name, tensor in read_tensors(tmp_path / "b.pth").items():
         np.testing.assert_array_equal(tensor.read(), state[name])
-        np.testing.assert_array_equal((tensor.read_in_bulk or tensor.read_rows)(slice(1, 3)), state[name][1:3])
+        np.testing.assert_array_equal(tensor.read_rows(slice(1, 3)), state[name][1:3])
+        if name != "turned":
+            tensor.read_into(slice(1, 3), out := np.empty((2, 10), tensor.dtype))
+            np.testing.assert_array_equal(out, state[name][1:3])
 
 
 def test_a_file_that_changes_after_it_was_opened(tmp_path):

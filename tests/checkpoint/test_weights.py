@@ -24,7 +24,9 @@ from jaxcp.checkpoint import (
     Stored,
     Tensor,
     abstract,
+    copies,
     export_weights,
+    extents,
     load_weights,
     loaded_bytes,
     loaded_shapes,
@@ -35,6 +37,7 @@ from jaxcp.checkpoint import (
     write_safetensors,
     write_store,
 )
+from jaxcp.checkpoint.extents import Extent
 from jaxcp.checkpoint.tensor import is_finite
 from jaxcp.nn import Linear
 from tests import loras, toy
@@ -61,6 +64,7 @@ def small_blocks(monkeypatch):
     """The loader's blocks then do not divide the store's chunks."""
     monkeypatch.setattr("jaxcp.checkpoint.tensor._BLOCK_BYTES", 300)
     monkeypatch.setattr("jaxcp.checkpoint.copies._BLOCK_BYTES", 200)
+    monkeypatch.setattr("jaxcp.checkpoint.copies._PREFETCH_BYTES", 5000)
 
 
 def load_as_on_a_gpu(monkeypatch, host_bytes):
@@ -82,13 +86,63 @@ def test_every_format_loads_bit_for_bit_by_blocks(tmp_path, monkeypatch, small_b
                 toy.assert_identical(found, toy.lazy({key: arrays[key].astype(x.dtype) for key, x in found.items()}))
 
 
+@pytest.mark.parametrize("name", FORMATS)
+def test_rows_are_located_to_within_a_zip_header(tmp_path, small_blocks, name):
+    values = np.arange(37 * 11, dtype=np.float32).reshape(37, 11)
+    tensor = written(tmp_path / name, {"first": -values, "w": values})["w"]
+    for block in tensor.blocks():
+        for rows in block, slice(block.start + 1, block.stop):
+            file, offset, size = tensor.locate(rows)
+            assert size == values[rows].nbytes
+            assert 0 <= file.read_bytes().index(values[rows].tobytes()) - offset <= (128 if name == "a.pth" else 0)
+
+
+def test_the_disk_reads_ahead_of_the_copies_by_a_bounded_amount(monkeypatch):
+    located, ahead_of_caller = [], []
+    group_was_read = threading.Semaphore(0)
+
+    def prefetch(extents):
+        located.extend(extents)
+        group_was_read.release()
+
+    def arrays():
+        for index in range(40):
+            extent = Extent("file", 10 * index, 10)
+            yield np.array(index), [copies.Copy(lambda: None, 10, True, lambda extent=extent: extent)]
+
+    monkeypatch.setattr(copies, "prefetch", prefetch)
+    monkeypatch.setattr(copies, "_PREFETCH_BYTES", 20)
+    for index in copies.fill_ahead(arrays(), 80):
+        if index % 2 == 0:
+            assert group_was_read.acquire(timeout=60)
+        ahead_of_caller.append(len(located) - index)
+    assert max(ahead_of_caller) <= 9
+    assert sorted(located) == [Extent("file", offset, 10) for offset in range(0, 400, 10)]
+
+
+def test_prefetching_takes_extents_of_several_files_in_any_order(tmp_path, monkeypatch):
+    mapped, map_bytes = [], extents.map_bytes
+
+    def record(file, offset, size, huge_pages):
+        mapped.append((file.name, offset, size))
+        return map_bytes(file, offset, size, huge_pages)
+
+    for path in (first := tmp_path / "a"), (second := tmp_path / "b"):
+        path.write_bytes(bytes(2**18))
+    monkeypatch.setattr(extents, "map_bytes", record)
+    extents.prefetch([Extent(second, 2**18 - 1, 1), Extent(first, 70_000, 2**17), Extent(first, 5, 9)])
+    assert mapped == [(first, 5, 70_000 + 2**16 - 4), (second, 2**18 - 1, 1)]
+
+
 def test_a_stores_chunks_are_read_without_tensorstore(tmp_path, monkeypatch, small_blocks):
     values = np.arange(37 * 11, dtype=np.float32).reshape(37, 11)
     tensor = written(tmp_path / "store", {"w": values})["w"]
     monkeypatch.setattr(orbax, "_array", None)
     for block in tensor.blocks():
         for rows in block, slice(block.start + 1, block.stop):
-            np.testing.assert_array_equal(tensor.read_in_bulk(rows), values[rows])
+            out = np.empty_like(values[rows])
+            tensor.read_into(rows, out)
+            np.testing.assert_array_equal(out, values[rows])
 
 
 def test_a_layer_under_two_names_is_read_once_and_fills_both():
@@ -232,7 +286,7 @@ def test_the_promised_shapes_and_bytes_are_those_that_are_loaded(tmp_path, layou
     arrays = {name: x.astype(ml_dtypes.float8_e4m3fn) if "attn" in name else x for name, x in toy.arrays().items()}
     tensors, mesh = written(tmp_path / "a.safetensors", arrays), layout and mesh_of(layout)
     lora = read_lora(loras.save(tmp_path / "lora", loras.make()[0]), [TABLE]) if with_lora else ()
-    unread = {name: dataclasses.replace(x, read=None, read_rows=None, read_in_bulk=None) for name, x in tensors.items()}
+    unread = {name: dataclasses.replace(x, read=None, read_rows=None, read_into=None) for name, x in tensors.items()}
     promised = loaded_shapes(model(), TABLE, unread, mesh, lora=lora, **options)
     loaded = load_weights(model(), TABLE, tensors, mesh, lora=lora, **options)
     assert jax.tree.structure(promised) == jax.tree.structure(loaded)

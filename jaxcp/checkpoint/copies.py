@@ -38,7 +38,7 @@ class Copy(NamedTuple):
 
 
 class _Prefetcher:
-    """Keeps the disk reading for the copies that wait their turn. Left to them, it would idle while they compute."""
+    """Reads for the copies that wait their turn. Without it, the disk would idle while the copies compute."""
 
     def __init__(self) -> None:
         self.pool = ThreadPoolExecutor(_PREFETCH_THREADS, "jaxcp-prefetch")
@@ -46,15 +46,19 @@ class _Prefetcher:
         self._nbytes = 0
 
     def add(self, copy: Copy) -> None:
-        """Have the copy's bytes read, once enough have gathered. If that fails, the copy itself says why."""
+        """Have the copy's bytes read, once enough have gathered."""
         if copy.locate is None:
             return
         self._locators.append(copy.locate)
         self._nbytes += copy.nbytes
-        if self._nbytes >= _PREFETCH_BYTES:
-            extents = (locate() for locate in self._locators)
-            _submit(self.pool, partial(prefetch, filter(None, extents)))
-            self._locators, self._nbytes = [], 0
+        if self._nbytes >= _PREFETCH_BYTES or len(self._locators) >= _MOST_PENDING // 2:
+            self.flush()
+
+    def flush(self) -> None:
+        """Start reading what has gathered. An exception is dropped, since the copy itself will meet it."""
+        extents = (locate() for locate in self._locators)
+        _submit(self.pool, partial(prefetch, filter(None, extents)))
+        self._locators, self._nbytes = [], 0
 
 
 def copies_of(source: Source, matrix: Shaped[np.ndarray, "rows width"], columns: slice | None) -> Iterator[Copy]:
@@ -99,11 +103,13 @@ def fill_ahead(
                 pending.append((_start(pool, copy), copy.nbytes))
                 pending_bytes += copy.nbytes
             pending.append(array)
+        prefetcher.flush()
         while pending:
             yield from finish_oldest()
     finally:
-        pool.shutdown(cancel_futures=True)  # so an error or an interrupt waits for one block a thread at most
-        prefetcher.pool.shutdown(cancel_futures=True)
+        prefetcher.pool.shutdown(wait=False, cancel_futures=True)
+        pool.shutdown(cancel_futures=True)  # so an error or an interrupt waits only for the work that has begun
+        prefetcher.pool.shutdown()
 
 
 def _small_blocks(tensor: Tensor) -> Iterator[slice]:
@@ -140,10 +146,10 @@ def _copy_whole(source: Source, matrix: np.ndarray, columns: slice | None) -> No
 def _copy_block(source: Source, block: slice, matrix: np.ndarray, columns: slice | None) -> None:
     tensor = source.tensor
     rows = block if source.rows is None else _as_slice(source.rows[block])
-    if tensor.read_into is None:
+    if tensor.read_into is None or columns is not None:
         assert tensor.read_rows is not None
         _store(source, tensor.read_rows(block), matrix, rows, columns)
-    elif isinstance(rows, slice) and columns is None and tensor.dtype == matrix.dtype:
+    elif isinstance(rows, slice) and tensor.dtype == matrix.dtype:
         tensor.read_into(block, matrix[rows])
         _check(source, matrix[rows])
     else:

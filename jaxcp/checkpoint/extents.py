@@ -35,7 +35,7 @@ def read_bytes_into(file: FileIO, offset: int, out: np.ndarray) -> None:
 
 
 def map_bytes(file: FileIO, offset: int, size: int, huge_pages: bool = False) -> UInt8[np.ndarray, " size"]:
-    """Return a file's bytes, which the disk delivers as they are touched. Linux reads `huge_pages` faster."""
+    """Return a file's bytes, which the disk delivers as they are touched. Linux reads them faster in huge pages."""
     skip = offset % mmap.ALLOCATIONGRANULARITY
     pages = mmap.mmap(file.fileno(), skip + size, access=mmap.ACCESS_READ, offset=offset - skip)
     if huge_pages and sys.platform == "linux":

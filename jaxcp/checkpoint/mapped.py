@@ -43,7 +43,7 @@ def mapped(
 def _reopened(path: Path) -> Iterator[FileIO]:
     """Open a file that was whole when its tensors were listed, and explain a failure to read it."""
     try:
-        with FileIO(path) as file:
+        with FileIO(str(path)) as file:
             yield file
     except InputError:
         raise

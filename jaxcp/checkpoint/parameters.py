@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Protocol, cast
@@ -35,6 +36,14 @@ class Parameter:
     tensors: Tensors
     changes: Lora = ()
     sharding: NamedSharding | None = None  # replicated, or dealt out to stages
+
+    def __post_init__(self) -> None:
+        """Refuse a key of the wrong size, whose rows would be filled with its neighbours' bytes."""
+        layer_shape = self.like.shape[1:] if self.is_stack else self.like.shape
+        for key in self.keys:
+            place = layer_shape if key.rows is None else (len(key.rows), *layer_shape[1:])
+            if math.prod(key.shape) != math.prod(place):
+                raise ValueError(f"the key table puts {key.name}, of shape {key.shape}, in a place of shape {place}")
 
     @property
     def is_stack(self) -> bool:

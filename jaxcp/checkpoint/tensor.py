@@ -31,8 +31,8 @@ class Tensor:
     """A tensor's shape and dtype, and the functions that read its values.
 
     `read_rows`, `read_into` and `locate` are optional. They take a slice of the first axis, and any thread may call
-    them. `read_into(rows, out)` fills a contiguous array, and `locate(rows)` says roughly where the rows lie on disk,
-    so that they can be read ahead. For those two, the slice lies within one of `blocks`.
+    them. `read_into(rows, out)` fills a contiguous array that has the size and the dtype of those rows. `locate(rows)`
+    says roughly where they lie on disk, so that they can be read ahead. Both need a slice within one of `blocks`.
     """
 
     shape: Shape

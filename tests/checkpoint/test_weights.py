@@ -8,6 +8,7 @@ import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import jax
 import ml_dtypes
@@ -120,18 +121,43 @@ def test_the_disk_reads_ahead_of_the_copies_by_a_bounded_amount(monkeypatch):
     assert sorted(located) == [Extent("file", offset, 10) for offset in range(0, 400, 10)]
 
 
-def test_prefetching_takes_extents_of_several_files_in_any_order(tmp_path, monkeypatch):
-    mapped, map_bytes = [], extents.map_bytes
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_load_prefetches_its_file(tmp_path, monkeypatch, name):
+    arrays, prefetched, has_prefetched = toy.arrays(), [], threading.Event()
+    tensors = written(tmp_path / name, arrays)
 
-    def record(file, offset, size, huge_pages):
-        mapped.append((file.name, offset, size))
-        return map_bytes(file, offset, size, huge_pages)
+    def prefetch(located):
+        extents.prefetch(located := list(located))
+        prefetched.extend(located)
+        has_prefetched.set()
+
+    monkeypatch.setattr(copies, "prefetch", prefetch)
+    monkeypatch.setattr(copies, "_check", lambda source, values: has_prefetched.wait(5))
+    load_weights(model(), TABLE, tensors)
+    assert tensors["blocks.1.out.weight"].locate(slice(0, len(arrays["blocks.1.out.weight"]))) in prefetched
+
+
+def test_prefetching_touches_extents_of_several_files_and_nothing_between(tmp_path, monkeypatch):
+    touched = []
+
+    def map_bytes(file, offset, size, huge_pages):
+        places = np.arange(offset, offset + size)
+        return SimpleNamespace(take=lambda indices: touched.append((file.name, places[indices].tolist())))
 
     for path in (first := tmp_path / "a"), (second := tmp_path / "b"):
-        path.write_bytes(bytes(2**18))
-    monkeypatch.setattr(extents, "map_bytes", record)
-    extents.prefetch([Extent(second, 2**18 - 1, 1), Extent(first, 70_000, 2**17), Extent(first, 5, 9)])
-    assert mapped == [(first, 5, 70_000 + 2**16 - 4), (second, 2**18 - 1, 1)]
+        path.touch()
+    monkeypatch.setattr(extents, "map_bytes", map_bytes)
+    extents.prefetch([Extent(second, 7, 1), Extent(first, 300_000, 2**17), Extent(first, 5, 9)])
+    assert touched == [(first, [5, 300_000, 300_000 + 2**16]), (second, [7])]
+
+
+@pytest.mark.parametrize("width", [1, 2, 5])
+def test_a_key_of_another_size_than_its_parameter_is_refused(tmp_path, width):
+    like = abstract(lambda rngs: Linear(3, 4, bias=False, dtype=np.float32, rngs=rngs))
+    table = KeyTable.of(like).expanded(lambda key: [dataclasses.replace(key, shape=(4, width))])
+    tensors = written(tmp_path / "a.safetensors", {"weight": np.ones((4, width), np.float32)})
+    with pytest.raises(ValueError, match=rf"weight, of shape \(4, {width}\), in a place of shape \(4, 3\)"):
+        load_weights(like, table, tensors)
 
 
 def test_a_stores_chunks_are_read_without_tensorstore(tmp_path, monkeypatch, small_blocks):

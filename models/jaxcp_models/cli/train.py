@@ -5,6 +5,7 @@ import functools
 import logging
 import shlex
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -116,6 +117,7 @@ def _quieten_orbax() -> None:
     """Drop the hundreds of lines that Orbax prints about a failed read or write, which gets one line of ours."""
     for name in "absl", "asyncio":
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", "coroutine '.*' was never awaited", RuntimeWarning)  # writes that never began
     report = sys.unraisablehook
 
     def report_unless_abandoned(lost: "sys.UnraisableHookArgs") -> None:

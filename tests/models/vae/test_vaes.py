@@ -107,10 +107,11 @@ def test_the_short_goldens_match_on_more_devices_than_frames(family, way, frames
 
 
 @functools.cache
-def gradients(family, way, layout, split, chunk):
+def gradients(family, way, layout, split, chunk, dtype=np.float32):
     vae, mesh = load(family, layout)
     x, expected = golden_case(family, way)
-    with jax.set_mesh(mesh):
+    with jax.enable_x64(dtype == np.float64), jax.set_mesh(mesh):
+        vae, x = jax.tree.map(lambda array: array.astype(dtype), (vae, x))
         grad = jax.grad(lambda vae, x: jnp.square(run(vae, x, way, split, chunk) - expected[:, ::-1]).mean(), (0, 1))
         return jax.device_get(jax.jit(grad)(vae, x))
 
@@ -138,10 +139,12 @@ def test_gradients_equal_one_devices(request, family, way, layout, split, chunk)
     expected = flat(gradients(family, way, 1, None, None))
     assert all(np.abs(grad).max() > 0 for grad in expected)
     found = flat(gradients(family, way, layout, split, chunk))
-    if (family, way, layout) == ("wan", "decode", 3):
-        # One ulp in the latents moves this narrow net's gradient by 6e-6 on one device. In float64 the error is 4e-15.
+    if (family, way) == ("wan", "decode"):
+        # One ulp in the latents moves this narrow net's gradient by 6e-6 on one device, so float64 must meet the bound.
+        precise = flat(gradients(family, way, layout, split, chunk, np.float64))
+        assert_close(precise, flat(gradients(family, way, 1, None, None, np.float64)), SHARDED)
         assert_close(found, expected, 2 * SHARDED)  # so that the known miss cannot hide a larger one
-        request.applymarker(pytest.mark.xfail(reason="float32 rounding reaches 1.1e-5", raises=AssertionError))
+        request.applymarker(pytest.mark.xfail(reason="float32 rounding reaches 1.6e-5", raises=AssertionError))
     assert_close(found, expected, SHARDED)
 
 

@@ -1,7 +1,9 @@
 """`jaxcp train`."""
 
+import atexit
 import contextlib
 import functools
+import gc
 import logging
 import shlex
 import sys
@@ -118,6 +120,7 @@ def _quieten_orbax() -> None:
     for name in "absl", "asyncio":
         logging.getLogger(name).setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "coroutine '.*' was never awaited", RuntimeWarning)  # writes that never began
+    atexit.register(gc.collect)  # drops them while that filter still holds
     report = sys.unraisablehook
 
     def report_unless_abandoned(lost: "sys.UnraisableHookArgs") -> None:

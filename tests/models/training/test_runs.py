@@ -4,6 +4,8 @@ import io
 import json
 import shutil
 import signal
+import subprocess
+import sys
 from unittest import mock
 
 import jax
@@ -298,6 +300,25 @@ def test_a_full_disk_gets_one_line_and_keeps_the_checkpoints(whole, data, tiny, 
     assert status == 1 and "File too large" in printed.splitlines()[-1], printed
     assert all(line.startswith(("jaxcp:", "load ", "train ")) for line in printed.splitlines()), printed
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["000004", "000006"]
+
+
+ABANDONED_WRITE = """
+import gc
+from jaxcp_models.cli.train import _quieten_orbax
+
+_quieten_orbax()
+gc.disable()
+exec("async def write(): pass", module := {})
+cycle = [module["write"]()]
+cycle.append(cycle)
+del cycle
+"""
+
+
+@slow
+def test_a_write_that_never_began_prints_nothing_at_exit():
+    result = subprocess.run([sys.executable, "-c", ABANDONED_WRITE], capture_output=True, text=True, check=True)
+    assert not result.stderr
 
 
 @exhaustive

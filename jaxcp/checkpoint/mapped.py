@@ -27,12 +27,12 @@ def mapped(
         with _reopened(path) as file:
             return map_bytes(file, offset + header_size(file), count * dtype.itemsize).view(dtype).reshape(shape)
 
-    def read_into(rows: slice, out: np.ndarray) -> None:
-        with _reopened(path) as file:
-            read_bytes_into(file, offset + header_size(file) + rows.start * row_bytes, out)
-
     def locate(rows: slice) -> Extent:
         return Extent(path, offset + rows.start * row_bytes, (rows.stop - rows.start) * row_bytes)
+
+    def read_into(rows: slice, out: np.ndarray) -> None:
+        with _reopened(path) as file:
+            read_bytes_into(file, locate(rows).offset + header_size(file), out)
 
     return Tensor(
         tuple(shape), dtype, read, str(path), read_rows=lambda rows: read()[rows], read_into=read_into, locate=locate
